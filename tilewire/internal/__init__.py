@@ -1,0 +1,1 @@
+"""What the tiers say to one another. Not a public API."""

@@ -1,0 +1,1 @@
+"""Each operation of the models, as a plain reference and in tuned forms."""

@@ -1,0 +1,147 @@
+"""The tuned CPU form of each operation."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tilewire_kernels.native.library import NativeLibrary
+from tilewire_kernels.onednn import OneDnnKernels, has_bfloat16_instructions
+from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
+from tilewire_kernels.reference import Activation, Linear
+
+_ACTIVATION_CODES = {None: 0, "gelu_tanh": 1, "silu_gate": 2}
+_MAX_HEAD_DIM = 256
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+class _PanelLinear:
+    """A linear layer whose weights are laid out in the order that linear.h reads them."""
+
+    def __init__(
+        self,
+        library: NativeLibrary,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: Activation | None,
+    ) -> None:
+        self._multiply = library.linear
+        self._activation = _ACTIVATION_CODES[activation]
+        self._bias = None if bias is None else bias.to(torch.float32, copy=True)
+        self._depth = weight.shape[1]
+        self._bfloat16 = weight.dtype == torch.bfloat16
+
+        parts = weight.chunk(2) if activation == "silu_gate" else (weight,)
+        self._columns = len(parts[0])
+        width = 2 * library.lanes // len(parts)
+        padding = (0, 0, 0, -self._columns % width)
+        panels = torch.cat(
+            [torch.nn.functional.pad(p, padding).view(-1, width, self._depth) for p in parts], dim=1
+        ).unflatten(1, (2, library.lanes))  # [panels, left or right, lanes, depth]
+        if self._bfloat16:
+            self._weights = panels.permute(0, 3, 2, 1).contiguous()
+        else:
+            self._weights = panels.permute(0, 3, 1, 2).float().contiguous()
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if x.dtype != torch.float32:
+            return self(x.float(), None if residual is None else residual.float()).to(x.dtype)
+        rows, depth = x.shape
+        out = torch.empty(rows, self._columns)
+        if depth != self._depth or (residual is not None and residual.shape != out.shape):
+            raise ValueError(f"{x.shape} does not fit a {self._depth} to {self._columns} layer")
+        x = x.contiguous()
+        residual = None if residual is None else residual.contiguous()
+        self._multiply(
+            x.data_ptr(),
+            self._weights.data_ptr(),
+            _address(self._bias),
+            _address(residual),
+            out.data_ptr(),
+            rows,
+            depth,
+            self._columns,
+            self._activation,
+            self._bfloat16,
+        )
+        return out
+
+
+class NativeKernels(OneDnnKernels):
+    """For float32 and bfloat16. Sums are always taken in float32."""
+
+    def __init__(self, dtype: torch.dtype, library: NativeLibrary) -> None:
+        super().__init__(dtype)
+        self.name = f"native {library.name}"
+        self._library = library
+        self._bfloat16 = dtype == torch.bfloat16
+
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Linear:
+        if self._bfloat16 and has_bfloat16_instructions():
+            return super().linear(weight, bias, activation)
+        if self._bfloat16:
+            weight = weight.bfloat16()
+        return _PanelLinear(self._library, weight, bias, activation)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        x = x.contiguous()
+        out = torch.empty_like(x)
+        self._library.rms_norm(
+            x.data_ptr(), weight.data_ptr(), out.data_ptr(), *x.shape, epsilon, self._bfloat16
+        )
+        return out
+
+    def paged_attention(
+        self, qkv: Tensor, rotation: Tensor, cache: KvCache, batch: PagedBatch
+    ) -> Tensor:
+        if not self._handles(cache.head_dim):
+            return super().paged_attention(qkv, rotation, cache, batch)
+        return self._attend(qkv, rotation, cache, batch, causal=True)
+
+    def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
+        positions, head_dim = len(qkv) // tiles, qkv.shape[1] // (3 * heads)
+        if not self._handles(head_dim):
+            return super().tile_attention(qkv, tiles, heads)
+        blocks = math.ceil(positions / BLOCK_SIZE)
+        batch = PagedBatch.of(
+            [(0, positions, range(tile * blocks, (tile + 1) * blocks)) for tile in range(tiles)],
+            self.device,
+        )
+        cache = self.kv_cache(tiles * blocks, heads, head_dim)
+        return self._attend(qkv, None, cache, batch, causal=False)
+
+    def _handles(self, head_dim: int) -> bool:
+        return head_dim % (2 * self._library.lanes) == 0 and head_dim <= _MAX_HEAD_DIM
+
+    def _attend(
+        self, qkv: Tensor, rotation: Tensor | None, cache: KvCache, batch: PagedBatch, causal: bool
+    ) -> Tensor:
+        qkv = qkv.contiguous()
+        tokens, width = qkv.shape
+        heads = width // cache.head_dim - 2 * cache.kv_heads
+        out = torch.empty(tokens, heads * cache.head_dim, dtype=self.dtype)
+        sequences, table_width = batch.block_tables.shape
+        self._library.attention(
+            qkv.data_ptr(),
+            cache.keys.data_ptr(),
+            cache.values.data_ptr(),
+            out.data_ptr(),
+            _address(rotation),
+            batch.slots.data_ptr(),
+            batch.query_starts.data_ptr(),
+            batch.context_lengths.data_ptr(),
+            batch.block_tables.data_ptr(),
+            table_width,
+            sequences,
+            heads,
+            cache.kv_heads,
+            cache.head_dim,
+            causal,
+            self._bfloat16,
+        )
+        return out

@@ -1,0 +1,123 @@
+"""Each operation in plain torch. This defines what the tuned forms must compute."""
+
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
+
+# "silu_gate" takes the gate's weights stacked on the values', has no bias, and halves the width.
+Activation = Literal["gelu_tanh", "silu_gate"]
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """activation(x @ weight.T + bias) + residual, for x of [rows, depth]."""
+
+
+def activate(x: Tensor, activation: Activation | None) -> Tensor:
+    if activation == "gelu_tanh":
+        return functional.gelu(x, approximate="tanh")
+    if activation == "silu_gate":
+        gate, value = x.chunk(2, dim=-1)
+        return functional.silu(gate) * value
+    return x
+
+
+class Kernels:
+    """Runs on any device. A backend overrides what it does faster."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device | None = None) -> None:
+        self.name = "reference"
+        self.dtype = dtype
+        self.device = device or torch.device("cpu")
+
+    def parameter(self, tensor: Tensor) -> Tensor:
+        """A copy to compute with, which no longer leans on the checkpoint's file."""
+        return tensor.to(self.device, self.dtype, copy=True)
+
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Linear:
+        weight = self.parameter(weight)
+        bias = None if bias is None else self.parameter(bias)
+
+        def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            out = activate(functional.linear(x, weight, bias), activation)
+            return out if residual is None else out + residual
+
+        return layer
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        wide = x.float()
+        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+        return (wide * scale).to(x.dtype) * weight
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+
+    def patches(self, pixels: Tensor, size: int, mean: Tensor, deviation: Tensor) -> Tensor:
+        """uint8 [tiles, height, width, 3] to normalized [tiles * patches, size * size * 3]."""
+        normalized = (pixels.to(self.device) / 255 - mean) / deviation
+        return merge_squares(normalized.to(self.dtype), size)
+
+    def kv_cache(self, blocks: int, kv_heads: int, head_dim: int) -> KvCache:
+        def empty(*page: int) -> Tensor:
+            return torch.empty(blocks, kv_heads, *page, dtype=self.dtype, device=self.device)
+
+        return KvCache(empty(head_dim, BLOCK_SIZE), empty(BLOCK_SIZE, head_dim), kv_heads, head_dim)
+
+    def paged_attention(
+        self, qkv: Tensor, rotation: Tensor, cache: KvCache, batch: PagedBatch
+    ) -> Tensor:
+        """Rotates, adds the keys and values to the cache, and attends causally. May spoil `qkv`.
+
+        qkv: [tokens, (heads + 2 * kv_heads) * head_dim]
+        rotation: float32 [tokens, head_dim], cosines then sines
+        """
+        heads = qkv.unflatten(1, (-1, cache.head_dim))
+        rotated = _rotate(heads[:, : -cache.kv_heads], rotation)
+        queries = rotated[:, : -cache.kv_heads]
+        blocks, offsets = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE
+        cache.keys[blocks, :, :, offsets] = rotated[:, -cache.kv_heads :]
+        cache.values[blocks, :, offsets] = heads[:, -cache.kv_heads :]
+
+        outputs = []
+        for query, length, table in zip(
+            queries.split(batch.query_starts.diff().tolist()),
+            batch.context_lengths.tolist(),
+            batch.block_tables,
+            strict=True,
+        ):
+            keys = cache.keys[table].permute(1, 0, 3, 2).flatten(1, 2)[None, :, :length]
+            values = cache.values[table].transpose(0, 1).flatten(1, 2)[None, :, :length]
+            visible = torch.ones(len(query), length, dtype=torch.bool, device=self.device)
+            mixed = functional.scaled_dot_product_attention(
+                query.transpose(0, 1)[None],
+                keys,
+                values,
+                attn_mask=visible.tril(length - len(query)),
+                enable_gqa=True,
+            )
+            outputs.append(mixed[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
+        """Full attention within each tile. qkv: [tiles * positions, 3 * heads * head_dim]"""
+        split = qkv.view(tiles, len(qkv) // tiles, 3, heads, -1).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(split[0], split[1], split[2])
+        return mixed.transpose(1, 2).reshape(len(qkv), -1)
+
+
+def merge_squares(grid: Tensor, size: int) -> Tensor:
+    """[tiles, height, width, channels] to one row per size x size square, both row-major."""
+    squares = grid.reshape(-1, size, grid.shape[2] // size, size * grid.shape[3]).transpose(1, 2)
+    return squares.reshape(-1, size * size * grid.shape[-1])
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation[:, None].chunk(2, dim=-1)
+    low, high = heads.float().chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)

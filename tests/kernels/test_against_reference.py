@@ -1,0 +1,152 @@
+"""Every backend that this CPU can run, against the reference in float64."""
+
+import subprocess
+from pathlib import Path
+from shutil import which
+
+import pytest
+import torch
+
+from tilewire_kernels import native
+from tilewire_kernels.native.kernels import NativeKernels
+from tilewire_kernels.native.library import NativeLibrary, runnable_libraries
+from tilewire_kernels.onednn import OneDnnKernels, can_prepack
+from tilewire_kernels.paging import BLOCK_SIZE, PagedBatch
+from tilewire_kernels.reference import Kernels
+
+EXACT = Kernels(torch.float64)
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
+LIBRARIES = {library.name: library for library in runnable_libraries()}
+WIDE = "avx512 shapes"
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    """Adds the AVX-512 source built for narrower registers, so its shapes run on any CPU."""
+    if not which("c++"):
+        return LIBRARIES
+    path = tmp_path_factory.mktemp("native") / "wide.so"
+    source = Path(native.__file__).with_name("avx512.cpp")
+    flags = ["-std=c++17", "-O1", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
+    subprocess.run(["c++", *flags, source, "-o", path], check=True)
+    return LIBRARIES | {WIDE: NativeLibrary(WIDE, str(path))}
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture(params=["reference", "oneDNN", *LIBRARIES, WIDE])
+def kernels(request, dtype, libraries):
+    if request.param == "reference":
+        return Kernels(dtype)
+    if request.param == "oneDNN" and can_prepack(dtype):
+        return OneDnnKernels(dtype)
+    if request.param in libraries:
+        return NativeKernels(dtype, libraries[request.param])
+    pytest.skip(f"{request.param} cannot run {dtype} here")
+
+
+def assert_close(found, exact, dtype):
+    assert found.dtype == dtype
+    tolerance = TOLERANCE[dtype]
+    torch.testing.assert_close(found.double(), exact, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.skipif(not which("c++"), reason="no compiler")
+def test_the_native_kernels_were_built():
+    assert "baseline" in LIBRARIES
+
+
+@pytest.mark.parametrize("activation", [None, "gelu_tanh", "silu_gate"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_linear(kernels, dtype, activation, stored):
+    for rows, depth, columns in [
+        (1, 1, 2),
+        (1, 900, 70),
+        (7, 33, 258),
+        (13, 800, 64),
+        (397, 40, 6),
+    ]:
+        weight = (torch.randn(columns, depth) / depth**0.5).to(stored)
+        gated = activation == "silu_gate"
+        bias = None if gated else torch.randn(columns).to(stored)
+        x = torch.randn(rows, depth).to(dtype)
+        residual = torch.randn(rows, columns // (1 + gated)).to(dtype)
+        layer, exact = (
+            kernels.linear(weight, bias, activation),
+            EXACT.linear(weight, bias, activation),
+        )
+        assert_close(layer(x), exact(x.double()), dtype)
+        assert_close(layer(x, residual), exact(x.double(), residual.double()), dtype)
+
+
+@pytest.mark.parametrize("activation", ["gelu_tanh", "silu_gate"])
+def test_activations_at_extremes(kernels, dtype, activation):
+    x = torch.tensor([[-1e4], [-90.0], [-8.0], [0.0], [8.0], [90.0], [1e4], [torch.nan]]).to(dtype)
+    weight = torch.ones(2, 1)
+    found = kernels.linear(weight, None, activation)(x)
+    assert_close(found[:-1], EXACT.linear(weight, None, activation)(x[:-1].double()), dtype)
+    assert found[-1].isnan().all()
+
+
+def test_rms_norm(kernels, dtype):
+    for rows, width in [(1, 5), (40, 96), (3, 577)]:
+        x, weight = torch.randn(rows, width).to(dtype), torch.randn(width).to(dtype)
+        exact = EXACT.rms_norm(x.double(), weight.double(), 0.1)
+        assert_close(kernels.rms_norm(x, weight, 0.1), exact, dtype)
+
+
+def attend_in_steps(kernels, heads, kv_heads, head_dim, steps, qkv, rotation):
+    """Sequence s owns every third block from s on, and `steps` lists its (start, end) runs."""
+    cache = kernels.kv_cache(18, kv_heads, head_dim)
+    cache.keys.fill_(torch.nan)  # leftovers of an earlier request must not leak
+    cache.values.fill_(torch.nan)
+    outputs = []
+    for runs in steps:
+        batch = PagedBatch.of(
+            [(start, end, range(15 + s, -1, -3)) for s, (start, end) in runs.items()],
+            kernels.device,
+        )
+        x = torch.cat([qkv[s, start:end] for s, (start, end) in runs.items()]).to(kernels.dtype)
+        angles = torch.cat([rotation[start:end] for start, end in runs.values()])
+        outputs.append(kernels.paged_attention(x, angles, cache, batch))
+        assert outputs[-1].shape == (len(x), heads * head_dim)
+    return torch.cat(outputs)
+
+
+def attention_inputs(heads, kv_heads, head_dim, dtype):
+    qkv = torch.randn(3, 6 * BLOCK_SIZE, (heads + 2 * kv_heads) * head_dim).to(dtype)
+    angles = 6 * torch.rand(6 * BLOCK_SIZE, head_dim // 2)
+    return qkv, torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 64), (7, 1, 128), (2, 2, 96), (10, 2, 32), (4, 2, 12)])
+def test_paged_attention(kernels, dtype, shape):
+    steps = [{0: (0, 70), 1: (0, 1), 2: (0, 32)}, {0: (70, 71), 1: (1, 131), 2: (32, 33)}]
+    inputs = attention_inputs(*shape, dtype)
+    exact = attend_in_steps(EXACT, *shape, steps, *inputs)
+    assert_close(attend_in_steps(kernels, *shape, steps, *inputs), exact, dtype)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 32), (2, 65, 3, 64), (1, 100, 2, 72)])
+def test_tile_attention(kernels, dtype, shape):
+    tiles, positions, heads, head_dim = shape
+    qkv = torch.randn(tiles * positions, 3 * heads * head_dim).to(dtype)
+    exact = EXACT.tile_attention(qkv.double(), tiles, heads)
+    assert_close(kernels.tile_attention(qkv, tiles, heads), exact, dtype)
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_native_results_do_not_depend_on_the_batch_by_one_bit(name):
+    torch.manual_seed(0)
+    kernels = NativeKernels(torch.float32, LIBRARIES[name])
+    layer, x = kernels.linear(torch.randn(70, 1000).bfloat16()), torch.randn(200, 1000)
+    assert torch.equal(layer(x), torch.cat([layer(row) for row in x.split(1)]))
+
+    inputs = attention_inputs(9, 3, 64, torch.float32)
+    at_once = attend_in_steps(kernels, 9, 3, 64, [{0: (0, 80)}], *inputs)
+    one_by_one = attend_in_steps(kernels, 9, 3, 64, [{0: (i, i + 1)} for i in range(80)], *inputs)
+    assert torch.equal(at_once, one_by_one)

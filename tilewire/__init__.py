@@ -1,0 +1,1 @@
+"""Tilewire: a serving engine for vision-language models."""

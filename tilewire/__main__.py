@@ -1,0 +1,3 @@
+from tilewire.cli.main import main
+
+main(prog_name="tilewire")

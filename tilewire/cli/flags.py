@@ -1,0 +1,125 @@
+"""Every flag, defined once. A tier takes those that its settings class has fields for."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+
+class _Bytes(click.ParamType):  # type: ignore[type-arg]
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())
+        if not match:
+            self.fail(f"{value!r} is not a size such as 1048576, 512MiB or 2GB", param, ctx)
+        power = " kmgt".index(match[2] or " ")
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+class _Addresses(click.ParamType):  # type: ignore[type-arg]
+    name = "host:port"
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return rv.replace(",", " ").split()
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not re.fullmatch(r"unix:.+|[^\s/,]+:\d+", value):
+            self.fail(f"{value!r} is not an address such as 127.0.0.1:50052", param, ctx)
+        return value
+
+
+_COUNT, _PORT, _SIZE = click.IntRange(1), click.IntRange(0, 65535), _Bytes()
+
+# name: (type, default, help)
+_FLAGS: dict[str, tuple[Any, Any, str]] = {
+    "host": (str, "127.0.0.1", "The address to listen on."),
+    "port": (_PORT, 8000, "The HTTP port; 0 picks a free one."),
+    "grpc_port": (_PORT, 50051, "The gRPC port; 0 picks a free one."),
+    "grpc_socket": (Path, None, "A Unix socket to listen on, in place of a port."),
+    "encoders": (click.IntRange(0), 1, "How many encoders to start."),
+    "decoders": (_COUNT, 1, "How many decoders to start."),
+    "encoder": (_Addresses(), (), "An encoder's address. Repeat it for each."),
+    "decoder": (_Addresses(), (), "A decoder's address. Repeat it for each."),
+    "served_model_name": (str, None, "The model's name in the APIs. By default, MODEL."),
+    "max_dynamic_patch": (
+        click.IntRange(1, 256),
+        None,
+        "The most tiles in an image's grid; 1 is the whole image as one tile. "
+        "By default, the model's.",
+    ),
+    "request_timeout": (
+        click.FloatRange(0, 86400, min_open=True),
+        1800,
+        "Seconds a request may take.",
+    ),
+    "dtype": (
+        click.Choice(["auto", "float32", "bfloat16"]),
+        "auto",
+        "What to compute in. auto is bfloat16 where the CPU has instructions for it.",
+    ),
+    "max_batch_tiles": (_COUNT, 2, "The most tiles in one pass of the tower."),
+    "encoder_cache_bytes": (_SIZE, "256MiB", "Memory for finished tiles' embeddings."),
+    "max_staged_bytes": (_SIZE, "512MiB", "Memory for image files that wait on an encoder."),
+    "max_model_len": (
+        _COUNT,
+        None,
+        "The most tokens in prompt and answer. By default, the model's.",
+    ),
+    "max_num_batched_tokens": (_COUNT, 512, "The most tokens in one step."),
+    "max_num_seqs": (_COUNT, 256, "The most requests in one step."),
+    "max_queued_requests": (_COUNT, 1024, "The most requests in a decoder, running ones included."),
+    "kv_cache_memory_bytes": (
+        _SIZE,
+        None,
+        "Memory for the KV cache. By default 1 GiB, or one full context if that is more.",
+    ),
+    "embedding_buffer_bytes": (_SIZE, "128MiB", "Memory for embeddings that wait for prefill."),
+    "log_level": (
+        click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+        "info",
+        "How much to log on stderr.",
+    ),
+    "image": (
+        click.Path(exists=True, dir_okay=False, path_type=Path),
+        (),
+        "An image file, shown before the prompt. Repeat it for each.",
+    ),
+    "max_tokens": (_COUNT, None, "The longest answer. By default, what the context has room for."),
+}
+
+
+def flag(name: str, **overrides: Any) -> click.Option:
+    kind, default, text = _FLAGS[name]
+    settings: dict[str, Any] = {
+        "type": kind,
+        "default": default,
+        "multiple": default == (),
+        "help": text,
+        "envvar": f"TILEWIRE_{name.upper()}",
+        "show_default": True,
+    }
+    return click.Option([_spelling(name)], **settings | overrides)
+
+
+def flag_names(*settings: type) -> list[str]:
+    names = (field.name for kind in settings for field in fields(kind))
+    return [name for name in dict.fromkeys(names) if name in _FLAGS]
+
+
+def command_line(values: dict[str, Any], names: Iterable[str]) -> list[str]:
+    """The flags that give those of `values` back."""
+    arguments = []
+    for name in names:
+        value = values.get(name)
+        for one in value if isinstance(value, tuple) else [value]:
+            if one is not None:
+                arguments.append(f"{_spelling(name)}={one}")
+    return arguments
+
+
+def _spelling(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

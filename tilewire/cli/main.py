@@ -1,0 +1,53 @@
+"""The `tilewire` command."""
+
+import asyncio
+import signal
+from typing import Any
+
+import click
+
+from tilewire.cli import run as one_answer
+from tilewire.cli.flags import flag, flag_names
+from tilewire.cli.process import run_process
+from tilewire.cli.supervisor import supervise
+from tilewire.cli.tiers import TIERS
+from tilewire.settings import DecoderSettings, EncoderSettings, GatewaySettings
+
+_SET_BY_THE_SUPERVISOR = {"encoder", "decoder", "grpc_socket"}
+_SERVE_FLAGS = [
+    name
+    for name in [
+        "encoders",
+        "decoders",
+        *flag_names(GatewaySettings, EncoderSettings, DecoderSettings),
+    ]
+    if name not in _SET_BY_THE_SUPERVISOR
+]
+_RUN_FLAGS = ["image", "max_tokens", "max_dynamic_patch", "dtype", "max_model_len"]
+
+
+@click.group(commands=TIERS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tilewire")
+def main() -> None:
+    """Serve vision-language models.
+
+    MODEL is a hub name or a folder. Every flag has a variable: TILEWIRE_MAX_MODEL_LEN sets
+    --max-model-len.
+    """
+
+
+@main.command(params=[flag(name) for name in [*_RUN_FLAGS, "log_level"]])
+@click.argument("model")
+@click.argument("prompt")
+def run(**values: Any) -> None:
+    """Print one greedy answer to PROMPT."""
+    answer = one_answer.run(**values)
+    run_process("tilewire", answer, values["log_level"], status_if_stopped=128 + signal.SIGINT)
+
+
+@main.command(params=[flag(name) for name in [*_SERVE_FLAGS, "log_level"]])
+@click.argument("model")
+def serve(model: str, **values: Any) -> None:
+    """Run all tiers on this machine, until Ctrl-C."""
+    tiers = supervise(model, values, lambda _address: asyncio.Future())
+    run_process("tilewire", tiers, values["log_level"])

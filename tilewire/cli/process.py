@@ -1,0 +1,45 @@
+"""Runs a coroutine as the life of a process: logging, signals, and the exit status."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+from tilewire.errors import RequestError, StartupError
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def run_process(
+    name: str, main: Coroutine[Any, Any, None], log_level: str, *, status_if_stopped: int = 0
+) -> NoReturn:
+    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
+    for package in ("", "_gateway", "_encoder", "_decoder", "_kernels"):
+        logging.getLogger(f"tilewire{package}").setLevel(log_level.upper())
+
+    async def live() -> NoReturn:
+        task = asyncio.create_task(main)
+        for number in _SIGNALS:
+            # Once only: a second Ctrl-C must not cut the clean-up short.
+            asyncio.get_running_loop().add_signal_handler(
+                number, lambda: task.cancelling() or task.cancel()
+            )
+        status = 1
+        try:
+            await task
+            status = 0
+        except asyncio.CancelledError:
+            status = status_if_stopped
+        except (StartupError, RequestError) as error:
+            print(f"{name}: error: {error}", file=sys.stderr)
+        except BrokenPipeError:
+            status = 128 + signal.SIGPIPE
+        except Exception:
+            logging.exception("stopped by an unexpected error")
+        # A normal exit would wait for a thread that is in the middle of a load or a step.
+        os._exit(status)
+
+    asyncio.run(live())

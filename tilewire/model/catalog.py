@@ -1,0 +1,23 @@
+"""Picks a model's family from its config."""
+
+from pathlib import Path
+
+from tilewire.errors import StartupError
+from tilewire.model.description import Description
+from tilewire.model.families import smolvlm
+from tilewire.model.files import read_json
+
+_FAMILIES = {"idefics3": smolvlm.describe, "smolvlm": smolvlm.describe}
+
+
+def describe(folder: Path) -> Description:
+    config = read_json(folder / "config.json")
+    kind = config.get("model_type")
+    if kind not in _FAMILIES:
+        raise StartupError(
+            f"{folder} holds a model of type {kind!r}; Tilewire serves {', '.join(_FAMILIES)}"
+        )
+    try:
+        return _FAMILIES[kind](folder, config)
+    except KeyError as error:
+        raise StartupError(f"the configs in {folder} lack {error}; copy the model again") from error

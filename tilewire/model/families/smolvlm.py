@@ -1,0 +1,113 @@
+"""SmolVLM: a SigLIP tower, a pixel shuffle and Llama."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilewire.model.backbones import describe_language, require
+from tilewire.model.description import Description, Tower
+from tilewire.model.files import read_json, read_optional_json
+from tilewire.tiles import Size, TilePlan
+
+_FENCE = "<fake_token_around_image>"
+
+# A saved config may leave out what equals transformers' defaults.
+_TOWER_DEFAULTS: dict[str, Any] = {
+    "hidden_act": "gelu_pytorch_tanh",
+    "hidden_size": 1152,
+    "image_size": 224,
+    "intermediate_size": 3072,
+    "layer_norm_eps": 1e-6,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 12,
+    "patch_size": 32,
+}
+
+
+@dataclass(frozen=True)
+class SmolVlmTiling:
+    """Scales the longer side to `longest_edge`, then stretches both sides to whole tiles."""
+
+    tile_size: int
+    rows_per_tile: int
+    max_dynamic_patch: int
+    resample: int
+    longest_edge: int
+    placeholder: str = "<image>"
+
+    def plan(self, size: Size, max_dynamic_patch: int) -> TilePlan:
+        """Over the budget, the longer side shrinks a tile at a time."""
+        plan = self._plan_at(size, self.longest_edge)
+        while math.prod(plan.grid) > max_dynamic_patch:
+            plan = self._plan_at(size, (max(plan.grid) - 1) * self.tile_size)
+        return plan
+
+    def _plan_at(self, size: Size, edge: int) -> TilePlan:
+        short = _short_side(size, edge)
+        short = max(1, short + short % 2)
+        scaled = (edge, short) if size[0] >= size[1] else (short, edge)
+
+        along = math.ceil(max(scaled) / self.tile_size)
+        across = max(1, math.ceil(_short_side(scaled, along * self.tile_size) / self.tile_size))
+        grid = (along, across) if scaled[0] >= scaled[1] else (across, along)
+        return TilePlan(grid, (scaled, (grid[0] * self.tile_size, grid[1] * self.tile_size)))
+
+    def layout(self, plan: TilePlan) -> list[str | range]:
+        pieces: list[str | range] = []
+        if plan.tiles > 1:
+            columns, rows = plan.grid
+            for row in range(rows):
+                for column in range(columns):
+                    tile = row * columns + column
+                    pieces += [f"{_FENCE}<row_{row + 1}_col_{column + 1}>", range(tile, tile + 1)]
+                pieces.append("\n")
+            pieces.append("\n")
+        return [*pieces, f"{_FENCE}<global-img>", range(plan.tiles - 1, plan.tiles), _FENCE]
+
+
+def _short_side(size: Size, long_side: int) -> int:
+    # In floating point and in this order, to round as the model's own preprocessing does.
+    ratio = size[0] / size[1]
+    return int(long_side / ratio if size[0] >= size[1] else long_side * ratio)
+
+
+def describe(folder: Path, config: dict[str, Any]) -> Description:
+    vision = _TOWER_DEFAULTS | config["vision_config"]
+    require("tower activation", vision["hidden_act"], "gelu_pytorch_tanh")
+    processor = read_optional_json(folder / "processor_config.json").get("image_processor")
+    processor = processor or read_json(folder / "preprocessor_config.json")
+
+    tile_size, merge = vision["image_size"], config.get("scale_factor", 2)
+    require("tile size", processor["max_image_size"]["longest_edge"], tile_size)
+    require("do_resize", processor.get("do_resize", True), True)
+    splits = processor.get("do_image_splitting", True)
+    longest_edge = processor["size"]["longest_edge"]
+    return Description(
+        tiling=SmolVlmTiling(
+            tile_size=tile_size,
+            rows_per_tile=(tile_size // vision["patch_size"] // merge) ** 2,
+            max_dynamic_patch=math.ceil(longest_edge / tile_size) ** 2 if splits else 1,
+            resample=processor["resample"],
+            longest_edge=longest_edge,
+        ),
+        tower=Tower(
+            family="siglip",
+            prefixes=("model.vision_model.", "model.connector."),
+            layers=vision["num_hidden_layers"],
+            width=vision["hidden_size"],
+            heads=vision["num_attention_heads"],
+            mlp_width=vision["intermediate_size"],
+            patch_size=vision["patch_size"],
+            merge=merge,
+            norm_epsilon=vision["layer_norm_eps"],
+            mean=tuple(processor["image_mean"]),
+            deviation=tuple(processor["image_std"]),
+        ),
+        language=describe_language(
+            config["text_config"],
+            body="model.text_model.",
+            head=None if config.get("tie_word_embeddings") else "lm_head.weight",
+        ),
+        image_mark="<image>",
+    )

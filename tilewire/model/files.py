@@ -1,0 +1,43 @@
+"""From MODEL, a hub name or a folder, to files on this machine."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tilewire.errors import StartupError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+def locate(model: str, *, weights: bool) -> Path:
+    """The model's folder. A hub model is downloaded first, with progress on stderr."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or model.startswith((".", "/", "~")):
+        raise StartupError(f"{model} is not a folder; give a model's folder or its hub name")
+
+    from huggingface_hub import snapshot_download  # slow to import, and needless for a folder
+
+    patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # the hub's errors share no base class with its HTTP client's
+        raise StartupError(
+            f"{model} is not a folder, and could not be downloaded from the hub: {error}\n"
+            "Check the name and the network; a gated model also needs HF_TOKEN."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path} ({error}); copy the model again") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} is not a JSON object; copy the model again")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

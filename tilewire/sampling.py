@@ -1,0 +1,70 @@
+"""A request's sampling parameters, checked before the request can join a batch."""
+
+import math
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+from tilewire.errors import Reason, RequestError
+from tilewire.v1.inference_pb2 import SamplingParams
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The fields of `SamplingParams` that the decoder acts on, with the defaults filled in."""
+
+    max_tokens: int
+    seed: int = 0
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop_token_ids: frozenset[int] = frozenset()
+
+    @classmethod
+    def from_proto(cls, params: SamplingParams, vocabulary: int, **defaults: Any) -> Self:
+        """`defaults` stand where `params` is silent, except that stop ids add up."""
+        names = {field.name for field in fields(cls)}
+        given = {field.name: value for field, value in params.ListFields() if field.name in names}
+        stop_ids = frozenset([*params.stop_token_ids, *defaults.get("stop_token_ids", ())])
+        given["stop_token_ids"] = stop_ids
+        sampling = cls(**defaults | given)
+        sampling._check(vocabulary)
+        return sampling
+
+    def to_proto(self) -> SamplingParams:
+        return SamplingParams(**asdict(self))
+
+    def _check(self, vocabulary: int) -> None:
+        # Written so that NaN fails each test.
+        for name, holds, rule in (
+            ("max_tokens", self.max_tokens >= 1, "at least 1"),
+            (
+                "min_tokens",
+                0 <= self.min_tokens <= self.max_tokens,
+                f"from 0 to max_tokens ({self.max_tokens:,})",
+            ),
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", self.top_k >= -1, "a count, or 0 or -1 for all tokens"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
+            ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
+        ):
+            if not holds:
+                raise RequestError(
+                    Reason.INVALID_REQUEST, f"{name} is {getattr(self, name)}; it must be {rule}"
+                )
+        for token in self.stop_token_ids:
+            if not 0 <= token < vocabulary:
+                raise RequestError(
+                    Reason.INVALID_REQUEST,
+                    f"stop_token_ids has {token}, but the ids run from 0 to {vocabulary - 1:,}",
+                )
+        if self.min_tokens and len(self.stop_token_ids) == vocabulary:
+            raise RequestError(
+                Reason.INVALID_REQUEST,
+                "stop_token_ids holds every token, so min_tokens cannot be met; drop one of them",
+            )

@@ -1,0 +1,74 @@
+"""gRPC as every tier sets it up: message sizes, keepalive, health and reflection."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tilewire.errors import StartupError
+
+MAX_REQUEST_BYTES = 64 << 20
+
+_OPTIONS: list[tuple[str, int]] = [
+    # The default of 4 MiB is less than one framed tile of the largest model. The margin lets an
+    # image that a door accepted travel on with its plan.
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + (1 << 20)),
+    # A frozen or unplugged peer is noticed within half a minute.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_SERVER_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.so_reuseport", 0),  # or a second server would share a busy port in silence
+]
+CHANNEL_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.enable_http_proxy", 0),  # a proxy set for downloads must not carry the tiers' traffic
+]
+_STOP_GRACE_SECONDS = 1.0
+
+SetServing = Callable[[bool], Awaitable[None]]
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@asynccontextmanager
+async def grpc_server(
+    address: str, add_services: Callable[[grpc.aio.Server], None], names: list[str]
+) -> AsyncIterator[tuple[int, SetServing]]:
+    """Serves within the block. Yields the port, and a switch for health, which starts off."""
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    add_services(server)
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection(
+        [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+
+    async def set_serving(serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", *names):
+            await checks.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    try:
+        port = server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise StartupError(
+            f"cannot listen on {address} for gRPC; if it is taken, choose another --grpc-port"
+        ) from error
+    await set_serving(False)
+    await server.start()
+    try:
+        yield port, set_serving
+    finally:
+        await checks.enter_graceful_shutdown()
+        await server.stop(_STOP_GRACE_SECONDS)

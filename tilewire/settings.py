@@ -1,0 +1,45 @@
+"""What each tier is started with. cli/flags.py has the defaults and the meanings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class TierSettings:
+    model: str
+    host: str
+    grpc_port: int
+
+
+@dataclass(frozen=True)
+class WorkerSettings(TierSettings):
+    grpc_socket: Path | None  # in place of host and port
+    dtype: str
+
+
+@dataclass(frozen=True)
+class EncoderSettings(WorkerSettings):
+    max_batch_tiles: int
+    encoder_cache_bytes: int
+    max_staged_bytes: int
+
+
+@dataclass(frozen=True)
+class DecoderSettings(WorkerSettings):
+    encoder: tuple[str, ...]
+    max_model_len: int | None
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    max_queued_requests: int
+    kv_cache_memory_bytes: int | None
+    embedding_buffer_bytes: int
+
+
+@dataclass(frozen=True)
+class GatewaySettings(TierSettings):
+    port: int
+    encoder: tuple[str, ...]
+    decoder: tuple[str, ...]
+    served_model_name: str | None
+    max_dynamic_patch: int | None
+    request_timeout: float

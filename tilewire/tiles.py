@@ -1,0 +1,67 @@
+"""The tile plan, which every tier derives alike, and the cache keys that follow from it."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Protocol
+
+# Raise this whenever the same file would give other pixels, so that no stale embedding is reused.
+PREPROCESSING_VERSION = 1
+
+Size = tuple[int, int]  # width, height
+
+
+@dataclass(frozen=True)
+class TilePlan:
+    """Row-major crops of a grid, then a thumbnail of the whole image unless the grid is 1x1."""
+
+    grid: Size
+    resizes: tuple[Size, ...]  # applied in turn; the last one fills the grid exactly
+
+    @property
+    def tiles(self) -> int:
+        cells = self.grid[0] * self.grid[1]
+        return 1 if cells == 1 else cells + 1
+
+
+class Tiling(Protocol):
+    """A family's way from an image to tiles, and from tiles to prompt text."""
+
+    @property
+    def tile_size(self) -> int: ...
+
+    @property
+    def rows_per_tile(self) -> int: ...
+
+    @property
+    def max_dynamic_patch(self) -> int:
+        """The tile budget when nobody sets one."""
+
+    @property
+    def resample(self) -> int:
+        """Pillow's number for the filter."""
+
+    @property
+    def placeholder(self) -> str: ...
+
+    def plan(self, size: Size, max_dynamic_patch: int) -> TilePlan: ...
+
+    def layout(self, plan: TilePlan) -> list[str | range]:
+        """What stands for the image in a prompt: markup, and ranges of tiles."""
+
+
+def digest(*parts: bytes | str | int) -> bytes:
+    """SHA-256 over the parts, each after its length, so that no two lists hash alike."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        data = part if isinstance(part, bytes) else str(part).encode()
+        hasher.update(len(data).to_bytes(8))
+        hasher.update(data)
+    return hasher.digest()
+
+
+def image_key(data: bytes, plan: TilePlan, vision_fingerprint: str, salt: bytes) -> bytes:
+    return digest(data, *plan.grid, PREPROCESSING_VERSION, vision_fingerprint, salt)
+
+
+def tile_key(image: bytes, tile: int) -> bytes:
+    return digest(image, tile)

@@ -1,0 +1,1 @@
+"""The decoder: prompts and embeddings to tokens."""

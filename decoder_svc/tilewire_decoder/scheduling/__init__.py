@@ -1,0 +1,1 @@
+"""What runs when. Plain objects, without sockets, clocks or tensors."""

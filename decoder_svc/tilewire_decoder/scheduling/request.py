@@ -1,0 +1,87 @@
+"""One answer in the making, as the scheduler sees it."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewire.sampling import Sampling
+from tilewire.tiles import digest
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The placeholders that one tile's embeddings replace."""
+
+    offset: int
+    rows: int
+    image: int
+    index: int  # within the image
+    key: bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.rows
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        tiles: Sequence[Tile] = (),
+        salt: bytes = b"",
+        generated: Sequence[int] = (),
+    ) -> None:
+        self.tokens = [*prompt, *generated]
+        self.prompt_length = len(prompt)
+        self.sampling = sampling
+        self.tiles = tiles  # in prompt order
+
+        self.arrival = 0
+        self.has_yielded = False  # to a younger request; only once, so that it cannot starve
+        self.cached_tokens: int | None = None
+
+        self.blocks: list[int] = []  # empty unless it is running
+        self.computed = 0  # tokens in the KV cache; while queued, in the prefix cache
+
+        # tiles[consumed:reserved] have room in the embedding buffer; some of them have arrived.
+        self.consumed = 0
+        self.reserved = 0
+        self.arrived: dict[int, Any] = {}
+
+        self._salt = salt
+        self._block_keys: list[bytes] = []
+        self._tiles_by_block: dict[int, list[Tile]] | None = None
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def runnable(self) -> int:
+        """How many tokens could be computed now. 0 means that it only waits for a tile."""
+        index = self.consumed
+        while index in self.arrived:
+            index += 1
+        end = self.tiles[index].offset if index < len(self.tiles) else len(self.tokens)
+        return max(0, end - self.computed)
+
+    @property
+    def can_start(self) -> bool:
+        """Until its first tile is here it takes no blocks, which others could be using."""
+        return self.consumed == len(self.tiles) or self.consumed in self.arrived
+
+    def block_keys(self, count: int, block_size: int) -> list[bytes]:
+        """Each key covers every token and every tile's content up to the end of its block."""
+        if self._tiles_by_block is None:
+            self._tiles_by_block = defaultdict(list)
+            for tile in self.tiles:
+                self._tiles_by_block[tile.offset // block_size].append(tile)
+        keys = self._block_keys
+        for block in range(len(keys), count):
+            tokens = array("I", self.tokens[block * block_size : (block + 1) * block_size])
+            tiles = (digest(t.key, t.offset, t.rows) for t in self._tiles_by_block.get(block, ()))
+            keys.append(digest(keys[-1] if keys else digest(self._salt), tokens.tobytes(), *tiles))
+        return keys[:count]

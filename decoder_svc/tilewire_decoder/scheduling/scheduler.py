@@ -1,0 +1,204 @@
+"""Decides each step: `step = next_step()`, run it, `commit(step, tokens)`.
+
+A request is queued, holding no blocks, or running, holding blocks for all its known tokens.
+Nothing can deadlock, because the oldest request may take blocks and buffer room from any younger
+one that only waits, and whatever does not wait makes progress.
+"""
+
+from bisect import insort
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+
+from tilewire_decoder.scheduling.blocks import BlockPool
+from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
+from tilewire_decoder.scheduling.request import Request
+from tilewire_decoder.scheduling.step import Chunk, Step
+
+_ARRIVAL = attrgetter("arrival")
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    request: Request
+    token: int
+    stopped: bool
+    at_length: bool
+
+
+class Scheduler:
+    """Each request must fit the pool, and each tile the buffer, on its own."""
+
+    def __init__(
+        self, pool: BlockPool, buffer: EmbeddingBuffer, max_tokens: int, max_sequences: int
+    ) -> None:
+        self.pool = pool
+        self.buffer = buffer
+        self.preemptions = 0
+        self._max_tokens = max_tokens
+        self._max_sequences = max_sequences
+        self._arrivals = count()
+        # All three are oldest first.
+        self._requests: dict[Request, None] = {}
+        self._queued: list[Request] = []
+        self._running: list[Request] = []
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def add(self, request: Request) -> None:
+        request.arrival = next(self._arrivals)
+        self._requests[request] = None
+        self._enqueue(request)
+
+    def remove(self, request: Request) -> None:
+        """Frees all that it holds. Safe during a step, since blocks are reused only in the next."""
+        if request in self._requests:
+            del self._requests[request]
+            (self._running if request.blocks else self._queued).remove(request)
+            self._release(request)
+
+    def next_step(self) -> Step:
+        """Empty when every request waits for tiles."""
+        self._grow_running()
+        active = [request for request in self._running if request.runnable]
+        self._admit(active)
+        while self._reserve_room():
+            self._admit(active)
+
+        # Decodes go first, so that a long prompt never stalls answers under way.
+        active.sort(key=lambda request: len(request.tokens) - request.computed > 1)
+        chunks, budget = [], self._max_tokens
+        for request in active[: self._max_sequences]:
+            if budget:
+                chunks.append(Chunk.of(request, min(request.runnable, budget)))
+                budget -= chunks[-1].end - chunks[-1].start
+        return chunks
+
+    def commit(self, step: Step, tokens: Sequence[int | None]) -> list[Output]:
+        """`tokens` has an entry for each chunk: its sampled token, if it samples."""
+        outputs = []
+        for chunk, token in zip(step, tokens, strict=True):
+            request = chunk.request
+            if request not in self._requests:
+                continue
+            request.computed = chunk.end
+            if chunk.inlays:
+                self.buffer.follow(request)
+            self._publish(chunk)
+            if token is None:
+                continue
+            request.tokens.append(token)
+            stopped = token in request.sampling.stop_token_ids
+            at_length = request.generated >= request.sampling.max_tokens
+            outputs.append(Output(request, token, stopped, at_length))
+            if stopped or at_length:
+                self.remove(request)
+        return outputs
+
+    def _grow_running(self) -> None:
+        for request in list(self._running):
+            while request.blocks and len(request.blocks) < self._blocks_for(request):
+                if self.pool.available:
+                    request.blocks.append(self.pool.take())
+                else:
+                    self._preempt(next(self._idlers(request), self._running[-1]), request)
+
+    def _admit(self, active: list[Request]) -> None:
+        """Starts queued requests, oldest first, while the step has budget and the pool blocks."""
+        budget = self._max_tokens - sum(request.runnable for request in active)
+        for request in [request for request in self._queued if request.can_start]:
+            if budget <= 0 or len(active) >= self._max_sequences:
+                return
+            if self._make_way(request):
+                self._start(request)
+                active.append(request)
+                budget -= request.runnable
+            elif request.can_start:  # so it lacks blocks, and nobody may overtake it
+                return
+
+    def _make_way(self, request: Request) -> bool:
+        prefix = self._find_prefix(request)
+        if not request.can_start:  # part of its prefix was evicted, and it needs earlier tiles
+            return False
+        while shortfall := self.pool.shortfall(prefix, self._blocks_for(request)):
+            idlers = list(self._idlers(request))
+            if sum(len(idler.blocks) for idler in idlers) < shortfall:
+                return False
+            self._preempt(idlers[0], request)
+        return True
+
+    def _start(self, request: Request) -> None:
+        blocks = self._find_prefix(request)
+        self.pool.share(blocks)
+        blocks += [self.pool.take() for _ in range(self._blocks_for(request) - len(blocks))]
+        request.blocks = blocks
+        if request.cached_tokens is None:
+            request.cached_tokens = min(request.computed, request.prompt_length)
+        self._queued.remove(request)
+        insort(self._running, request, key=_ARRIVAL)
+
+    def _reserve_room(self) -> bool:
+        """Strictly oldest first: half-delivered requests must not fill the buffer together.
+
+        Stops with True at a request that the prefix cache has made ready to start.
+        """
+        for request in self._requests:
+            if request.reserved == len(request.tiles):
+                continue
+            if not request.blocks and not request.can_start:
+                self._find_prefix(request)  # tiles inside a cached prefix are never pulled
+                if request.can_start:
+                    return True
+            while not self.buffer.reserve(request):
+                holders = (r for r in reversed(self._queued) if r.reserved > r.consumed)
+                holder = next(holders, request)
+                if holder.arrival <= request.arrival:
+                    return False
+                self.buffer.abandon(holder)
+        return False
+
+    def _idlers(self, claimant: Request) -> Iterator[Request]:
+        """Running requests that only wait for tiles and must give way, youngest first."""
+        for request in reversed(self._running):
+            if not request.runnable and (
+                request.arrival > claimant.arrival or not request.has_yielded
+            ):
+                yield request
+
+    def _preempt(self, victim: Request, claimant: Request) -> None:
+        self.preemptions += 1
+        victim.has_yielded |= victim.arrival < claimant.arrival
+        self._running.remove(victim)
+        self._release(victim)
+        self._enqueue(victim)
+
+    def _enqueue(self, request: Request) -> None:
+        insort(self._queued, request, key=_ARRIVAL)
+        self._find_prefix(request)
+
+    def _find_prefix(self, request: Request) -> list[int]:
+        """Moves a queued request to the end of what is cached now, short of its last token."""
+        size = self.pool.block_size
+        blocks = self.pool.cached_prefix(
+            request.block_keys((len(request.tokens) - 1) // size, size)
+        )
+        request.computed = len(blocks) * size
+        self.buffer.follow(request)
+        return blocks
+
+    def _publish(self, chunk: Chunk) -> None:
+        size = self.pool.block_size
+        if filled := range(chunk.start // size, chunk.end // size):
+            keys = chunk.request.block_keys(filled.stop, size)
+            for index in filled:
+                self.pool.publish(chunk.blocks[index], keys[index])
+
+    def _release(self, request: Request) -> None:
+        self.pool.release(request.blocks)
+        request.blocks = []
+        self.buffer.abandon(request)
+
+    def _blocks_for(self, request: Request) -> int:
+        return -(-len(request.tokens) // self.pool.block_size)

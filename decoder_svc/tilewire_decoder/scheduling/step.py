@@ -1,0 +1,49 @@
+"""What the model is to compute next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tilewire_decoder.scheduling.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Inlay:
+    """Rows `first` to `end` of a tile's embeddings, which go `offset` tokens into a chunk."""
+
+    offset: int
+    embeddings: Any
+    first: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A run of one request's tokens: one to decode, or any part of a prompt.
+
+    It stays valid if the request is cancelled while the step runs.
+    """
+
+    request: Request
+    start: int
+    end: int
+    blocks: Sequence[int]
+    inlays: Sequence[Inlay]
+    samples: bool  # it ends at the last known token
+
+    @classmethod
+    def of(cls, request: Request, count: int) -> Self:
+        start, end = request.computed, request.computed + count
+        inlays = []
+        for index in range(request.consumed, request.reserved):
+            tile = request.tiles[index]
+            if tile.offset >= end:
+                break
+            low, high = max(start, tile.offset), min(end, tile.end)
+            inlays.append(
+                Inlay(low - start, request.arrived[index], low - tile.offset, high - tile.offset)
+            )
+        return cls(request, start, end, request.blocks, inlays, end == len(request.tokens))
+
+
+Step = Sequence[Chunk]

@@ -1,0 +1,99 @@
+"""The decoder's process: loads the language model, then serves Generate."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from functools import partial
+
+from tilewire.errors import Reason, RequestError, StartupError
+from tilewire.internal.v1 import decoder_pb2, decoder_pb2_grpc
+from tilewire.internal.v1.decoder_pb2 import GenerateRequest
+from tilewire.internal.v1.replica_pb2 import DecoderState, DescribeResponse
+from tilewire.model.catalog import describe
+from tilewire.model.checkpoint import Checkpoint
+from tilewire.model.description import Description
+from tilewire.model.files import locate
+from tilewire.serving.replicas import watch_replicas
+from tilewire.serving.status import Context, errors_as_status
+from tilewire.serving.worker import ModelThread, serve_worker
+from tilewire.settings import DecoderSettings
+from tilewire_decoder.call import Call
+from tilewire_decoder.encoders import Encoders
+from tilewire_decoder.engine import Engine
+from tilewire_decoder.intake import Intake
+from tilewire_decoder.runner import Runner
+from tilewire_decoder.scheduling.blocks import BlockPool
+from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
+from tilewire_decoder.scheduling.scheduler import Scheduler
+from tilewire_kernels.paging import BLOCK_SIZE
+
+logger = logging.getLogger(__name__)
+
+_START_SECONDS = 30.0
+
+
+class DecoderService(decoder_pb2_grpc.DecoderServiceServicer):
+    def __init__(self, intake: Intake, engine: Engine, encoders: Encoders) -> None:
+        self._intake = intake
+        self._engine = engine
+        self._encoders = encoders
+
+    async def Generate(self, incoming: AsyncIterator[GenerateRequest], context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context, "decoder"):
+            try:
+                start = (await asyncio.wait_for(anext(incoming), _START_SECONDS)).start
+            except (StopAsyncIteration, TimeoutError):
+                raise RequestError(Reason.INVALID_REQUEST, "the call brought no Start") from None
+            request = self._intake.accept(start)
+            logger.debug("%r has %d tokens", start.request_id, len(request.tokens))
+            await Call(start, request, context, self._engine, self._encoders).run(incoming)
+
+
+def _buffer(description: Description, capacity_bytes: int) -> EmbeddingBuffer:
+    row_bytes = description.language.width * 4  # an encoder may send float32
+    if capacity_bytes < (tile_bytes := description.tiling.rows_per_tile * row_bytes):
+        raise StartupError(
+            f"--embedding-buffer-bytes is {capacity_bytes}, less than one tile; "
+            f"raise it to {tile_bytes} or more"
+        )
+    return EmbeddingBuffer(capacity_bytes // row_bytes)
+
+
+async def serve(settings: DecoderSettings) -> None:
+    folder = locate(settings.model, weights=True)
+    description = describe(folder)
+    language = description.language
+    buffer = _buffer(description, settings.embedding_buffer_bytes)
+    thread = ModelThread()
+    runner = await thread.run(Runner, description, Checkpoint(folder), settings)
+
+    pool = BlockPool(runner.blocks, BLOCK_SIZE)
+    scheduler = Scheduler(pool, buffer, settings.max_num_batched_tokens, settings.max_num_seqs)
+    engine = Engine(scheduler, partial(thread.run, runner.run), settings.max_queued_requests)
+    intake = Intake(
+        runner.fingerprints,
+        language.vocabulary,
+        runner.max_model_len,
+        description.tiling.rows_per_tile,
+    )
+
+    def describe_replica() -> DescribeResponse:
+        state = DecoderState(
+            max_model_len=runner.max_model_len,
+            requests=len(scheduler),
+            used_blocks=pool.capacity - pool.available,
+            reserved_rows=buffer.reserved_rows,
+            preemptions=scheduler.preemptions,
+        )
+        return DescribeResponse(fingerprints=runner.fingerprints, decoder=state)
+
+    async with watch_replicas(settings.encoder, "encoder", description.fingerprint) as replicas:
+        encoders = Encoders(replicas, runner.fingerprints.vision, language.width)
+        service = DecoderService(intake, engine, encoders)
+        await serve_worker(
+            settings,
+            decoder_pb2.DESCRIPTOR.services_by_name["DecoderService"].full_name,
+            partial(decoder_pb2_grpc.add_DecoderServiceServicer_to_server, service),
+            describe_replica,
+            engine.run,
+        )

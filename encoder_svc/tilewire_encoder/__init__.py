@@ -1,0 +1,1 @@
+"""The encoder: pixels to embeddings."""

@@ -1,0 +1,56 @@
+"""Gathers tiles from all requests into batches for the tower, oldest first."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+
+from tilewire.errors import RequestError
+from tilewire.internal.v1.encoder_pb2 import PullResponse
+from tilewire.serving.status import as_request_error
+from tilewire_encoder.pixels import Pixels
+
+# A failure is a value here: a shared future's exception might have nobody left to retrieve it.
+Encoded = PullResponse | RequestError
+
+
+class Batcher:
+    """Its queue is bounded by its caller, who decodes only a few images ahead."""
+
+    def __init__(
+        self, encode: Callable[[Sequence[Pixels]], Awaitable[Sequence[Encoded]]], max_tiles: int
+    ) -> None:
+        self.encoded_tiles = 0
+        self._encode = encode
+        self._max_tiles = max_tiles
+        self._queue: deque[tuple[Pixels, asyncio.Future[Encoded]]] = deque()
+        self._has_work = asyncio.Event()
+
+    def submit(self, pixels: Pixels, result: asyncio.Future[Encoded]) -> None:
+        """Cancelling `result` withdraws the tile."""
+        self._queue.append((pixels, result))
+        self._has_work.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._has_work.wait()
+            self._has_work.clear()
+            while batch := self._next_batch():
+                await self._run_batch(batch)
+
+    def _next_batch(self) -> list[tuple[Pixels, asyncio.Future[Encoded]]]:
+        batch: list[tuple[Pixels, asyncio.Future[Encoded]]] = []
+        while self._queue and len(batch) < self._max_tiles:
+            pixels, result = self._queue.popleft()
+            if not result.done():
+                batch.append((pixels, result))
+        return batch
+
+    async def _run_batch(self, batch: list[tuple[Pixels, asyncio.Future[Encoded]]]) -> None:
+        try:
+            outcomes = await self._encode([pixels for pixels, _ in batch])
+        except Exception as error:
+            outcomes = [as_request_error(error, "encoder")] * len(batch)
+        self.encoded_tiles += len(batch)
+        for (_, result), outcome in zip(batch, outcomes, strict=True):
+            if not result.done():
+                result.set_result(outcome)

@@ -1,0 +1,56 @@
+"""From an image file to the tiles that its plan names."""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from tilewire.errors import Reason, RequestError
+from tilewire.images import open_image
+from tilewire.tiles import Size, Tiling
+
+Pixels = NDArray[np.uint8]  # [tile_size, tile_size, 3]
+
+
+def cut_tiles(data: bytes, tiling: Tiling, max_dynamic_patch: int, grid: Size) -> list[Pixels]:
+    image = decode(data)
+    plan = tiling.plan(image.size, max_dynamic_patch)
+    if plan.grid != grid:
+        raise RequestError(
+            Reason.MISMATCH,
+            f"the gateway planned a {grid[0]}x{grid[1]} grid, but the decoded pixels need "
+            f"{plan.grid[0]}x{plan.grid[1]}; save the image again",
+        )
+    for size in plan.resizes:
+        image = image.resize(size, tiling.resample)
+
+    side, pixels = tiling.tile_size, np.asarray(image)
+    tiles = [
+        pixels[top : top + side, left : left + side]
+        for top in range(0, image.height, side)
+        for left in range(0, image.width, side)
+    ]
+    if len(tiles) < plan.tiles:
+        tiles.append(np.asarray(image.resize((side, side), tiling.resample)))
+    return tiles
+
+
+def decode(data: bytes) -> Image.Image:
+    """What a viewer shows: upright, 8-bit RGB, with white behind any transparency."""
+    with open_image(data) as opened:
+        image = opened.stored
+        if image.mode.startswith("I;16"):
+            image = _narrow(image)
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert("RGB")
+        return image if opened.turn is None else image.transpose(opened.turn)
+
+
+def _narrow(image: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips 16-bit grey, which leaves a white picture.
+    wide = np.asarray(image)
+    grey = (wide >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[wide == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

@@ -1,0 +1,79 @@
+"""The encoder's process: loads the tower, then serves Stage and Pull."""
+
+import asyncio
+from contextlib import aclosing
+from functools import partial
+
+from tilewire.errors import Reason, RequestError
+from tilewire.internal.v1 import encoder_pb2, encoder_pb2_grpc
+from tilewire.internal.v1.encoder_pb2 import PullRequest, StageRequest, StageResponse
+from tilewire.internal.v1.replica_pb2 import DescribeResponse, EncoderState
+from tilewire.model.catalog import describe
+from tilewire.model.checkpoint import Checkpoint
+from tilewire.model.files import locate
+from tilewire.serving.status import Context, errors_as_status
+from tilewire.serving.worker import ModelThread, serve_worker
+from tilewire.settings import EncoderSettings
+from tilewire_encoder.batcher import Batcher
+from tilewire_encoder.cache import TileCache
+from tilewire_encoder.encoder import Encoder
+from tilewire_encoder.runner import Runner
+from tilewire_encoder.staging import Staging
+
+
+class EncoderService(encoder_pb2_grpc.EncoderServiceServicer):
+    def __init__(self, staging: Staging, encoder: Encoder, vision_fingerprint: str) -> None:
+        self._staging = staging
+        self._encoder = encoder
+        self._fingerprint = vision_fingerprint
+
+    async def Stage(self, request: StageRequest, context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context, "encoder"):
+            if request.vision_fingerprint != self._fingerprint:
+                raise RequestError(
+                    Reason.MISMATCH,
+                    f"the encoder's fingerprint is {self._fingerprint}, but the request needs "
+                    f"{request.vision_fingerprint}; start all tiers from the same checkpoint",
+                )
+            with self._staging.hold(request):
+                await context.write(StageResponse())
+                await asyncio.Future()  # until the gateway hangs up or the call's deadline passes
+
+    async def Pull(self, request: PullRequest, context: Context) -> None:  # type: ignore[override]
+        wanted = range(request.first_tile, request.first_tile + request.tile_count)
+        async with (
+            errors_as_status(context, "encoder"),
+            aclosing(self._encoder.pull(request.image_key, wanted)) as tiles,
+        ):
+            async for tile in tiles:
+                await context.write(tile)
+
+
+async def serve(settings: EncoderSettings) -> None:
+    folder = locate(settings.model, weights=True)
+    description = describe(folder)
+    thread = ModelThread()
+    runner = await thread.run(Runner, description, Checkpoint(folder), settings.dtype)
+
+    staging = Staging(settings.max_staged_bytes)
+    cache = TileCache(settings.encoder_cache_bytes)
+    batcher = Batcher(partial(thread.run, runner.run), settings.max_batch_tiles)
+    encoder = Encoder(description.tiling, staging, cache, batcher, settings.max_batch_tiles)
+    service = EncoderService(staging, encoder, runner.fingerprints.vision)
+
+    def describe_replica() -> DescribeResponse:
+        state = EncoderState(
+            staged_bytes=staging.used_bytes,
+            pending_tiles=encoder.pending_tiles,
+            cached_bytes=cache.used_bytes,
+            encoded_tiles=batcher.encoded_tiles,
+        )
+        return DescribeResponse(fingerprints=runner.fingerprints, encoder=state)
+
+    await serve_worker(
+        settings,
+        encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"].full_name,
+        partial(encoder_pb2_grpc.add_EncoderServiceServicer_to_server, service),
+        describe_replica,
+        batcher.run,
+    )

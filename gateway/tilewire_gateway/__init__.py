@@ -1,0 +1,1 @@
+"""The gateway: front doors, prompts, checks and routing."""

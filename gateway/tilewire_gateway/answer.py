@@ -1,0 +1,35 @@
+"""Follows one answer's tokens, and decides its text and where it ends."""
+
+from collections.abc import Callable, Sequence
+
+from tilewire.internal.v1.decoder_pb2 import Tokens
+from tilewire.v1.inference_pb2 import FINISH_REASON_STOP, Choice
+from tilewire_gateway.text import Detokenizer, StopStrings
+
+
+class Answer:
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], min_tokens: int
+    ) -> None:
+        self.length = 0
+        self._detokenizer = Detokenizer(decode)
+        self._stops = StopStrings(stops)
+        self._min_tokens = min_tokens
+
+    def extend(self, tokens: Tokens) -> Choice:
+        choice = Choice(finish_reason=tokens.finish_reason)
+        for count, token in enumerate(tokens.token_ids, 1):
+            self.length += 1
+            choice.token_ids.append(token)
+            last = tokens.finish_reason and count == len(tokens.token_ids)
+            is_stop_token = last and tokens.finish_reason == FINISH_REASON_STOP
+            piece = "" if is_stop_token else self._detokenizer.push(token)
+            if last:
+                piece += self._detokenizer.flush()
+            choice.text += self._stops.push(piece) if self.length > self._min_tokens else piece
+            if self._stops.found:
+                choice.finish_reason = FINISH_REASON_STOP
+                break
+        if choice.finish_reason:
+            choice.text += self._stops.flush()
+        return choice

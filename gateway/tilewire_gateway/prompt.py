@@ -1,0 +1,162 @@
+"""From chat messages to token ids and spans, with every placeholder accounted for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewire.errors import Reason, RequestError
+from tilewire.images import open_image
+from tilewire.internal.v1.decoder_pb2 import MODALITY_IMAGE, Span
+from tilewire.internal.v1.encoder_pb2 import Grid
+from tilewire.model.description import Description
+from tilewire.tiles import Size, TilePlan
+from tilewire.v1.inference_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_USER, Message
+from tilewire_gateway.tokenizer import Tokenizer
+
+_ROLES = {ROLE_SYSTEM: "system", ROLE_USER: "user", ROLE_ASSISTANT: "assistant"}
+
+
+@dataclass(frozen=True)
+class PlannedImage:
+    data: bytes
+    size: Size
+    max_dynamic_patch: int
+    plan: TilePlan
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(time=1, width=self.plan.grid[0], height=self.plan.grid[1])
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    images: list[PlannedImage]
+    spans: list[Span]  # still without their images' keys and encoders
+
+
+class PromptBuilder:
+    def __init__(self, description: Description, tokenizer: Tokenizer) -> None:
+        self._tiling = description.tiling
+        self._image_mark = description.image_mark
+        self._tokenizer = tokenizer
+        self._placeholder = tokenizer.special[self._tiling.placeholder]
+
+    def build(self, messages: Sequence[Message], max_dynamic_patch: int, limit: int) -> Prompt:
+        """Refuses a prompt that leaves no room for an answer within `limit` tokens."""
+        turns, files = self._read(messages)
+        # Cheap lower bounds first, so that an absurd request costs no time.
+        characters = sum(len(part.text) for message in messages for part in message.parts)
+        least = characters // self._tokenizer.longest_token + len(messages)
+        if (least := least + len(files) * self._tiling.rows_per_tile) > 2 * limit:
+            raise RequestError(
+                Reason.CONTEXT_LENGTH_EXCEEDED,
+                f"the prompt needs at least {least:,} tokens but the limit is {limit:,}; "
+                "shorten it or send fewer images",
+            )
+        images = [self._plan(index, data, max_dynamic_patch) for index, data in enumerate(files)]
+        prompt = self._assemble(self._tokenizer.render(turns), images)
+        self.check_placeholders(prompt)
+        if len(prompt.token_ids) >= limit:
+            raise self._too_long(prompt, limit)
+        return prompt
+
+    def _read(self, messages: Sequence[Message]) -> tuple[list[dict[str, Any]], list[bytes]]:
+        if not messages:
+            raise RequestError(Reason.INVALID_REQUEST, "messages is empty; send at least one")
+        turns, files = [], []
+        for index, message in enumerate(messages):
+            if message.role not in _ROLES:
+                raise RequestError(
+                    Reason.INVALID_REQUEST,
+                    f"messages[{index}] needs a role: system, user or assistant",
+                )
+            if not message.parts or not all(part.WhichOneof("content") for part in message.parts):
+                raise RequestError(
+                    Reason.INVALID_REQUEST,
+                    f"messages[{index}] is empty or has an empty part; give text or an image",
+                )
+            content = [
+                {"type": "image"}
+                if part.HasField("image")
+                else {"type": "text", "text": self._tokenizer.escape(part.text)}
+                for part in message.parts
+            ]
+            turns.append({"role": _ROLES[message.role], "content": content})
+            files += [part.image.data for part in message.parts if part.HasField("image")]
+        return turns, files
+
+    def _plan(self, index: int, data: bytes, budget: int) -> PlannedImage:
+        try:
+            with open_image(data) as image:
+                size = image.upright_size
+        except RequestError as error:
+            raise error.about_image(index) from error
+        return PlannedImage(data, size, budget, self._tiling.plan(size, budget))
+
+    def _assemble(self, rendered: str, images: list[PlannedImage]) -> Prompt:
+        markup, *after_images = rendered.split(self._image_mark)
+        if len(after_images) != len(images):
+            raise RequestError(
+                Reason.INVALID_REQUEST,
+                f"the model's chat template placed {len(after_images)} of {len(images)} images; "
+                "put images in user messages",
+            )
+        ids: list[int] = []
+        spans = []
+        for index, (image, after) in enumerate(zip(images, after_images, strict=True)):
+            for piece in self._tiling.layout(image.plan):
+                if isinstance(piece, str):
+                    markup += piece
+                    continue
+                ids += self._tokenizer.encode(markup)
+                markup, rows = "", len(piece) * self._tiling.rows_per_tile
+                spans.append(
+                    Span(
+                        offset=len(ids),
+                        rows=rows,
+                        modality=MODALITY_IMAGE,
+                        grid=image.grid,
+                        image=index,
+                        first_tile=piece.start,
+                        tile_count=len(piece),
+                    )
+                )
+                ids += [self._placeholder] * rows
+            markup += after
+        return Prompt(ids + self._tokenizer.encode(markup), images, spans)
+
+    def check_placeholders(self, prompt: Prompt) -> None:
+        """Plan, prompt and spans must agree: a template could slip in a placeholder of its own."""
+        planned = sum(image.plan.tiles for image in prompt.images) * self._tiling.rows_per_tile
+        found = prompt.token_ids.count(self._placeholder)
+        spanned = sum(
+            prompt.token_ids[span.offset : span.offset + span.rows].count(self._placeholder)
+            for span in prompt.spans
+        )
+        if not planned == found == spanned:
+            raise RequestError(
+                Reason.MISMATCH,
+                f"the prompt has {found:,} placeholders, {spanned:,} of them in spans, but its "
+                f"tiles give {planned:,} rows; check the model's chat template",
+            )
+
+    def _too_long(self, prompt: Prompt, limit: int) -> RequestError:
+        needed, images = len(prompt.token_ids), len(prompt.images)
+        share, remedy = "", "shorten it"
+        if images:
+            rows = sum(span.rows for span in prompt.spans)
+            share = f" ({rows:,} for {images} image{'s' * (images > 1)})"
+            remedy = self._budget_that_fits(prompt, limit - 1 - (needed - rows))
+        return RequestError(
+            Reason.CONTEXT_LENGTH_EXCEEDED,
+            f"the prompt needs {needed:,} tokens{share} and the answer at least 1, but the limit "
+            f"is {limit:,}; {remedy} or raise --max-model-len",
+        )
+
+    def _budget_that_fits(self, prompt: Prompt, rows: int) -> str:
+        for budget in range(max(image.plan.tiles for image in prompt.images) - 1, 0, -1):
+            tiles = sum(self._tiling.plan(image.size, budget).tiles for image in prompt.images)
+            if tiles * self._tiling.rows_per_tile <= rows:
+                return f"lower max_dynamic_patch to {budget}"
+        return "shorten it, send fewer images"

@@ -1,0 +1,64 @@
+"""The gateway's process: opens both doors, and reports healthy while a request could be served."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from tilewire.errors import RequestError
+from tilewire.model.catalog import describe
+from tilewire.model.files import locate
+from tilewire.serving.replicas import watch_replicas
+from tilewire.serving.rpc import grpc_server, host_and_port
+from tilewire.settings import GatewaySettings
+from tilewire.v1 import inference_pb2, inference_pb2_grpc
+from tilewire_gateway.gateway import Gateway
+from tilewire_gateway.grpc_door import InferenceService
+from tilewire_gateway.http_door import http_server
+from tilewire_gateway.routing import Router
+from tilewire_gateway.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_HEALTH_SECONDS = 0.1
+
+
+async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None]) -> None:
+    """Calls `on_ready` once, with the HTTP and the gRPC address."""
+    folder = locate(settings.model, weights=False)
+    description, tokenizer = describe(folder), Tokenizer(folder)
+    async with (
+        watch_replicas(settings.encoder, "encoder", description.fingerprint) as encoders,
+        watch_replicas(settings.decoder, "decoder", description.fingerprint) as decoders,
+    ):
+        router = Router(encoders, decoders)
+        gateway = Gateway(settings, description, tokenizer, router)
+        add_service = partial(
+            inference_pb2_grpc.add_InferenceServiceServicer_to_server, InferenceService(gateway)
+        )
+        name = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
+        address = partial(host_and_port, settings.host)
+        async with (
+            http_server(gateway, settings.host, settings.port) as http_port,
+            grpc_server(address(settings.grpc_port), add_service, [name]) as (port, set_serving),
+        ):
+            await _until(router, ready=True)
+            await set_serving(True)
+            logger.info("ready: HTTP on http://%s, gRPC on %s", address(http_port), address(port))
+            on_ready(address(http_port), address(port))
+            while True:
+                for ready in (False, True):
+                    await _until(router, ready)
+                    await set_serving(ready)
+
+
+async def _until(router: Router, ready: bool) -> None:
+    while True:
+        try:
+            router.check_ready()
+            is_ready = True
+        except RequestError:
+            is_ready = False
+        if is_ready == ready:
+            return
+        await asyncio.sleep(_HEALTH_SECONDS)

@@ -1,0 +1,200 @@
+"""The scheduler, driven with a model whose "KV cache" records what was written where."""
+
+import random
+import zlib
+
+import pytest
+
+from tilewire.sampling import Sampling
+from tilewire_decoder.scheduling.blocks import BlockPool
+from tilewire_decoder.scheduling.buffer import EmbeddingBuffer, Pull
+from tilewire_decoder.scheduling.request import Request, Tile
+from tilewire_decoder.scheduling.scheduler import Scheduler
+
+BLOCK, ROWS, PLACEHOLDER = 4, 6, 0
+
+
+def make_request(*parts, max_tokens=3, salt=b""):
+    """A part is a count of text tokens, or (an image's name, its tiles)."""
+    prompt, tiles = [], []
+    for image, part in enumerate(parts):
+        if isinstance(part, int):
+            prompt += range(1, part + 1)
+            continue
+        for index in range(part[1]):
+            tiles.append(Tile(len(prompt), ROWS, image, index, f"{part[0]}{index}".encode()))
+            prompt += [PLACEHOLDER] * ROWS
+    return Request(prompt, Sampling(max_tokens=max_tokens), tiles, salt)
+
+
+def embeddings(tile):
+    return [(tile.key, row) for row in range(tile.rows)]
+
+
+def next_token(context):
+    return zlib.crc32(repr(context).encode()) % 50
+
+
+def right_answer(request):
+    context = request.tokens[: request.prompt_length]
+    for tile in request.tiles:
+        context[tile.offset : tile.end] = embeddings(tile)
+    for _ in range(request.sampling.max_tokens):
+        context.append(next_token(context))
+    return context[request.prompt_length :]
+
+
+def answer(request):
+    return request.tokens[request.prompt_length :]
+
+
+class World:
+    def __init__(self, blocks=100, buffer_tiles=100, budget=100, sequences=100):
+        self.pool, self.buffer = BlockPool(blocks, BLOCK), EmbeddingBuffer(buffer_tiles * ROWS)
+        self.scheduler = Scheduler(self.pool, self.buffer, budget, sequences)
+        self.limits = budget, sequences
+        self.slots, self.in_flight, self.pulled = {}, [], []
+
+    def add(self, *parts, **options):
+        self.scheduler.add(request := make_request(*parts, **options))
+        return request
+
+    def step(self, meanwhile=lambda: None):
+        step = self.scheduler.next_step()
+        for order in self.buffer.take_orders():
+            if isinstance(order, Pull):
+                self.in_flight += [(order.request, index) for index in order.tiles]
+                self.pulled += [(order.request, index) for index in order.tiles]
+            else:
+                self.in_flight = [pull for pull in self.in_flight if pull[0] is not order.request]
+        assert sum(chunk.end - chunk.start for chunk in step) <= self.limits[0]
+        assert len(step) <= self.limits[1]
+        assert self.buffer.reserved_rows <= self.buffer.capacity_rows
+        meanwhile()
+        self.scheduler.commit(step, [self._compute(chunk) for chunk in step])
+        return step
+
+    def _compute(self, chunk):
+        values = chunk.request.tokens[chunk.start : chunk.end]
+        for inlay in chunk.inlays:
+            rows = inlay.embeddings[inlay.first : inlay.end]
+            values[inlay.offset : inlay.offset + len(rows)] = rows
+        slots = [(chunk.blocks[at // BLOCK], at % BLOCK) for at in range(chunk.end)]
+        self.slots.update(zip(slots[chunk.start :], values, strict=True))
+        return next_token([self.slots[slot] for slot in slots]) if chunk.samples else None
+
+    def deliver(self, which=0):
+        request, index = self.in_flight.pop(which)
+        self.buffer.deliver(request, index, embeddings(request.tiles[index]))
+
+    def run(self, deliver=True):
+        for _ in range(20_000):
+            if not self.step():
+                if not (deliver and self.in_flight):
+                    return
+                self.deliver()
+        pytest.fail("the scheduler goes round in circles")
+
+    def assert_nothing_is_held(self):
+        held = self.pool.capacity - self.pool.available
+        assert (len(self.scheduler), held, self.buffer.reserved_rows) == (0, 0, 0)
+
+
+def test_any_mix_of_requests_under_any_limits_ends_with_the_right_tokens_and_leaks_nothing():
+    preemptions = cache_hits = 0
+    for seed in range(600):
+        rng = random.Random(seed)
+        world = World(
+            blocks=rng.choice([17, 20, 30, 100]),
+            buffer_tiles=rng.choice([1, 2, 3, 5, 50]),
+            budget=rng.choice([1, 3, 5, 16, 100]),
+            sequences=rng.choice([1, 2, 100]),
+        )
+        requests = []
+
+        def sometimes_cancel(rng=rng, requests=requests, world=world):
+            if requests and rng.random() < 0.02:
+                world.scheduler.remove(requests.pop(rng.randrange(len(requests))))
+
+        for _ in range(10):
+            images = [(rng.choice("ab"), rng.randint(1, 3)) for _ in range(rng.randint(0, 2))]
+            parts = [rng.choice([0, 5]), *images, rng.randint(1, 9)]
+            requests.append(world.add(*parts, max_tokens=rng.randint(1, 15)))
+            for _ in range(rng.randrange(12)):
+                if world.in_flight and rng.random() < 0.6:
+                    world.deliver(rng.randrange(len(world.in_flight)))
+                world.step(sometimes_cancel)
+        world.run()
+
+        assert [answer(r) for r in requests] == [right_answer(r) for r in requests], seed
+        world.assert_nothing_is_held()
+        preemptions += world.scheduler.preemptions
+        cache_hits += sum(bool(request.cached_tokens) for request in requests)
+    assert preemptions > 500
+    assert cache_hits > 500
+
+
+def test_prefill_starts_on_the_first_tile_and_shares_its_step_with_decodes():
+    world = World(budget=8)
+    talker, looker = world.add(2, max_tokens=9), world.add(1, ("a", 3), 1)
+    world.step()
+    world.deliver()
+    step = world.step()
+    assert [(c.request, c.start, c.end) for c in step] == [(talker, 2, 3), (looker, 0, 1 + ROWS)]
+
+
+@pytest.mark.parametrize("tiles_arrived", [0, 1])
+def test_a_request_that_waits_for_tiles_delays_no_other_even_for_the_last_blocks(tiles_arrived):
+    world = World(blocks=6, sequences=1)
+    waiter = world.add(1, ("a", 3), 1)
+    world.step()
+    for _ in range(tiles_arrived):
+        world.deliver()
+        world.step()
+    talker = world.add(15)
+    assert [world.step()[0].request for _ in range(3)] == [talker] * 3
+    world.run()
+    assert answer(waiter) == right_answer(waiter)
+
+
+def test_a_waiting_request_gives_way_to_younger_ones_only_once():
+    world = World(blocks=6)
+    waiter = world.add(1, ("a", 3), 1)
+    for _ in range(5):
+        world.run(deliver=False)
+        world.deliver()
+        world.run(deliver=False)
+        world.add(20, max_tokens=1, salt=random.randbytes(8))
+        if answer(waiter):
+            break
+    assert (answer(waiter), world.scheduler.preemptions) == (right_answer(waiter), 1)
+
+
+def test_tiles_inside_a_cached_prefix_are_never_pulled():
+    world = World()
+    world.add(2, ("a", 3), 8)
+    world.run()
+    world.pulled.clear()
+    again = world.add(2, ("a", 3), 9)
+    world.run()
+    assert (world.pulled, again.cached_tokens, answer(again)) == ([], 28, right_answer(again))
+
+
+@pytest.mark.parametrize(
+    ("image", "salt", "cached"), [("a", b"", 20), ("b", b"", 4), ("a", b"x", 0)]
+)
+def test_blocks_are_shared_only_up_to_the_first_difference_in_image_or_salt(image, salt, cached):
+    world = World()
+    world.add(5, (image, 2), 4, salt=salt)
+    world.run()
+    request = world.add(5, ("a", 2), 4)
+    world.run()
+    assert request.cached_tokens == cached
+
+
+def test_an_answer_resumed_from_its_tokens_counts_them_against_the_limit():
+    world, whole = World(), make_request(5, max_tokens=6)
+    resumed = Request(whole.tokens, whole.sampling, generated=right_answer(whole)[:4])
+    world.scheduler.add(resumed)
+    world.run()
+    assert answer(resumed) == right_answer(whole)

@@ -1,0 +1,144 @@
+"""Batching, sharing and cancelling, with the real tower behind a gate that the test opens."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from tests.support.chats import CAT, ROCKET
+from tests.support.tiny import ROWS_PER_TILE, WIDTH
+from tilewire.errors import Reason, RequestError
+from tilewire.internal.v1.encoder_pb2 import StageRequest
+from tilewire.model.catalog import describe
+from tilewire.model.checkpoint import Checkpoint
+from tilewire_encoder.batcher import Batcher
+from tilewire_encoder.cache import TileCache
+from tilewire_encoder.encoder import Encoder
+from tilewire_encoder.runner import Runner
+from tilewire_encoder.staging import Staging
+
+TILE_BYTES = ROWS_PER_TILE * WIDTH * 4
+
+
+def staged(key, data):
+    return StageRequest(
+        image_key=key, data=data, max_dynamic_patch=16, grid={"width": 4, "height": 3}
+    )
+
+
+class Rig:
+    def __init__(self, tiny, batch_tiles, cache_tiles):
+        description = describe(tiny)
+        self.runner = Runner(description, Checkpoint(tiny), "float32")
+        self.batches, self.gate = [], asyncio.Semaphore(0)
+        self.staging, self.cache = Staging(1 << 20), TileCache(cache_tiles * TILE_BYTES)
+        self.batcher = Batcher(self._encode, batch_tiles)
+        self.encoder = Encoder(
+            description.tiling, self.staging, self.cache, self.batcher, batch_tiles
+        )
+
+    async def _encode(self, tiles):
+        self.batches.append(len(tiles))
+        await self.gate.acquire()
+        return self.runner.run(tiles)
+
+    def let_through(self, batches):
+        for _ in range(batches):
+            self.gate.release()
+
+    def pull(self, key, tiles):
+        async def collect():
+            return [tile.data async for tile in self.encoder.pull(key, tiles)]
+
+        return asyncio.create_task(collect())
+
+
+@asynccontextmanager
+async def rig(tiny, batch_tiles=1, cache_tiles=100):
+    running = Rig(tiny, batch_tiles, cache_tiles)
+    loop = asyncio.create_task(running.batcher.run())
+    with running.staging.hold(staged(b"cat", CAT)), running.staging.hold(staged(b"rocket", ROCKET)):
+        async with asyncio.timeout(60):
+            yield running
+    loop.cancel()
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.001)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_each_tile_is_sent_as_soon_as_it_is_done(tiny):
+    async with rig(tiny) as r:
+        tiles = r.encoder.pull(b"cat", range(13))
+        r.let_through(1)
+        assert ((await anext(tiles)).tile, r.batcher.encoded_tiles) == (0, 1)
+        await tiles.aclose()
+
+
+async def test_tiles_of_different_requests_share_a_batch(tiny):
+    async with rig(tiny, batch_tiles=8) as r:
+        first = r.pull(b"cat", range(1))
+        await until(lambda: r.batches)
+        others = [r.pull(b"cat", range(1, 3)), r.pull(b"rocket", range(3))]
+        await until(lambda: len(r.batcher._queue) == 5)
+        r.let_through(2)
+        await asyncio.gather(first, *others)
+        assert r.batches == [1, 5]
+
+
+async def test_concurrent_requests_share_one_encode_even_without_a_cache(tiny):
+    async with rig(tiny, cache_tiles=0) as r:
+        pulls = [r.pull(b"cat", range(13)) for _ in range(3)]
+        r.let_through(100)
+        first, *others = await asyncio.gather(*pulls)
+        assert (others, len(set(first)), r.batcher.encoded_tiles) == ([first, first], 13, 13)
+
+
+@pytest.mark.parametrize(("leaving", "encoded"), [(1, 13), (2, 1)])
+async def test_a_shared_encode_is_cancelled_when_the_last_request_leaves(tiny, leaving, encoded):
+    async with rig(tiny) as r:
+        pulls = [r.pull(b"cat", range(13)) for _ in range(2)]
+        await until(lambda: r.batches)
+        for pull in pulls[:leaving]:
+            pull.cancel()
+        await asyncio.wait(pulls[:leaving])
+        r.let_through(100)
+        await asyncio.wait(pulls)
+        await r.pull(b"rocket", range(1))  # behind whatever is still queued
+        assert (r.batcher.encoded_tiles - 1, r.encoder.pending_tiles) == (encoded, 0)
+
+
+async def test_the_cache_keeps_the_recently_used_within_its_bytes(tiny):
+    async with rig(tiny, cache_tiles=3) as r:
+        r.let_through(100)
+        counts = []
+        for tile in [0, 1, 2, 0, 3, 0, 1]:
+            await r.pull(b"cat", range(tile, tile + 1))
+            counts.append(r.batcher.encoded_tiles)
+        assert (counts, r.cache.used_bytes) == ([1, 2, 3, 3, 4, 4, 5], 3 * TILE_BYTES)
+
+
+@pytest.mark.parametrize(
+    ("key", "tiles", "reason"),
+    [(b"other", range(1), Reason.NOT_STAGED), (b"cat", range(14), Reason.MISMATCH)],
+)
+async def test_a_pull_for_what_is_not_staged_fails_and_holds_nothing(tiny, key, tiles, reason):
+    async with rig(tiny) as r:
+        with pytest.raises(RequestError) as caught:
+            await r.pull(key, tiles)
+        assert (caught.value.reason, r.encoder.pending_tiles) == (reason, 0)
+
+
+async def test_staging_is_bounded(tiny):
+    async with rig(tiny) as r:
+        with pytest.raises(RequestError, match="max-staged-bytes"):
+            r.staging.hold(staged(b"big", bytes(1 << 20))).__enter__()

@@ -1,0 +1,92 @@
+"""SmolVLM-256M-Instruct itself, in float32, against transformers."""
+
+import pytest
+import torch
+
+from tests.support.chats import CAT, CHATS, QUESTION, ROCKET, ask, messages
+from tests.support.pipeline import Pipeline
+from tests.support.processes import serve, tokens, wait_until
+from tests.support.reference import Reference
+from tilewire.model.catalog import describe
+from tilewire.model.files import locate
+from tilewire_gateway.prompt import PromptBuilder
+from tilewire_gateway.tokenizer import Tokenizer
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+pytestmark = [pytest.mark.real_weights, pytest.mark.timeout(600)]
+
+# One case has all 13 tiles. The others have fewer, as a tile takes seconds on a small CPU.
+CASES = {
+    "no image": (None, {}),
+    "one image": (None, {}),
+    "two images": (1, {"size": {"longest_edge": 512}}),
+    "second turn": (4, {"size": {"longest_edge": 1024}}),
+}
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return locate(MODEL, weights=True)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return Reference(folder)
+
+
+@pytest.fixture(scope="module")
+def service(folder):
+    with serve(folder, "--max-num-batched-tokens=50") as running:
+        yield running
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_alone(service, reference, case):
+    budget, options = CASES[case]
+    expected = reference.answer(CHATS[case], **options)
+    response = service.generate(CHATS[case], max_dynamic_patch=budget)
+    assert list(response.prompt_token_ids) == expected.prompt
+    assert tokens(response) == expected.tokens
+
+
+def test_inside_a_batch(service, reference):
+    streams = {
+        case: service.stream(CHATS[case], max_dynamic_patch=CASES[case][0]) for case in CASES
+    }
+    # Company for as long as the slowest case takes.
+    company = service.stream(ask("Count."), max_tokens=4000)
+    for case, stream in streams.items():
+        answer = [token for piece in stream for token in piece.choice.token_ids]
+        assert answer == reference.answer(CHATS[case], **CASES[case][1]).tokens
+    company.cancel()
+    service.wait_until_nothing_is_held()
+
+
+def test_the_answer_names_what_is_in_the_photo(service):
+    for photo, word in (CAT, "cat"), (ROCKET, "rocket"):
+        response = service.generate(ask(photo, QUESTION), max_dynamic_patch=1)
+        assert word in response.choices[0].text.lower()
+
+
+def test_logits_along_a_forced_sequence(folder, reference):
+    expected = reference.answer(CHATS["two images"], **CASES["two images"][1])
+    pipeline = Pipeline(folder)
+    logits = pipeline.forced_logits(pipeline.prepare(CHATS["two images"], 1), expected.tokens)
+    torch.testing.assert_close(logits, expected.logits, atol=2e-3, rtol=0)
+
+
+def test_cancelling_stops_the_tower(service):
+    before = service.state("encoder").encoded_tiles
+    stream = service.stream(CHATS["one image"])
+    wait_until(lambda: service.state("encoder").pending_tiles, "the pull")
+    stream.cancel()
+    service.wait_until_nothing_is_held()
+    service.generate(ask(CAT), max_dynamic_patch=1, max_tokens=1)  # behind whatever is queued
+    assert service.state("encoder").encoded_tiles - before < 13
+
+
+def test_awkward_text_gives_the_same_ids(folder, reference):
+    chat = [("system", " a  1 <b> 猫\r\n"), ("user", "x\n", CAT, "\n\n  12 ", " y"), ("user", "")]
+    prompt = PromptBuilder(describe(folder), Tokenizer(folder)).build(messages(chat), 16, 8192)
+    assert prompt.token_ids == reference.inputs(chat)["input_ids"][0].tolist()

@@ -1,0 +1,103 @@
+import os
+import signal
+import socket
+
+import click
+import psutil
+import pytest
+
+from tests.support.chats import CHATS, PHOTOS, QUESTION
+from tests.support.processes import FREE_PORTS, serve, started, tilewire, tokens, wait_until
+from tilewire.cli.flags import flag
+from tilewire.cli.main import main
+
+
+def assert_all_end(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert len(processes) >= 3
+    wait_until(lambda: all(map(ended, processes)), "the tiers to end")
+
+
+def test_run_prints_the_answer_alone_on_stdout(tiny, reference):
+    image = ["--image", PHOTOS / "rocket.jpg"]
+    environment = os.environ | {"TILEWIRE_MAX_TOKENS": "8"}
+    result = tilewire("run", tiny, QUESTION, *image, "--dtype=float32", env=environment)
+    expected = reference.answer(CHATS["one image"]).tokens[:8]
+    text = reference.processor.decode(expected, skip_special_tokens=True)
+    assert (result.returncode, result.stdout) == (0, text.lstrip() + "\n")
+    assert "loading" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--image", "absent.jpg"], "'absent.jpg' does not exist"),
+        (["--image", __file__], "test_command_line.py: these"),
+        (["--max-model-len=5000"], "the model reaches only 2,048"),
+        (["--max-tokens=5000"], "lower max_tokens to"),
+    ],
+)
+def test_run_names_the_cause_of_a_failure(tiny, arguments, message):
+    result = tilewire("run", tiny, "Hi", *arguments)
+    assert (bool(result.returncode), result.stdout) == (True, "")
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_ctrl_c_leaves_no_process_behind(tiny, reference):
+    with serve(tiny, "--encoders=2", "--decoders=2") as service:
+        responses = service.generate_together([*CHATS.values()])
+        assert [*map(tokens, responses)] == [reference.answer(c).tokens for c in CHATS.values()]
+        tiers = service.process.descendants()
+        with_torch = [any("libtorch" in m.path for m in tier.memory_maps()) for tier in tiers]
+        assert with_torch == ["gateway" not in tier.cmdline() for tier in tiers]
+
+        service.process.popen.send_signal(signal.SIGINT)
+        assert service.process.popen.wait(30) == 0
+        assert (len(tiers), [tier for tier in tiers if tier.is_running()]) == (5, [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_tiers_end_with_a_supervisor_that_is_stopped_while_they_load(tiny, number):
+    with started("serve", tiny, *FREE_PORTS) as process:
+        wait_until(lambda: len(process.descendants()) == 3, "the tiers to start")
+        tiers = process.descendants()
+        process.popen.send_signal(number)
+        assert_all_end(tiers)
+
+
+def test_a_dead_tier_is_named_and_ends_the_rest(tiny):
+    with serve(tiny) as service:
+        tiers = service.process.descendants()
+        next(tier for tier in tiers if "decoder" in tier.cmdline()).kill()
+        assert service.process.popen.wait(30) == 1
+        assert "the decoder was ended by SIGKILL" in service.process.log.read_text()
+        assert_all_end(tiers)
+
+
+@pytest.mark.parametrize("name", ["--port", "--grpc-port"])
+def test_a_busy_port_is_named(tiny, name):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        result = tilewire("serve", tiny, *FREE_PORTS, name, busy.getsockname()[1])
+    assert result.returncode == 1
+    assert f"choose another {name}" in result.stderr
+
+
+def test_every_flag_has_a_variable():
+    options = [
+        option
+        for command in main.commands.values()
+        for option in command.params
+        if isinstance(option, click.Option) and not option.hidden
+    ]
+    assert [o.envvar for o in options] == [f"TILEWIRE_{o.name.upper()}" for o in options]
+
+
+@pytest.mark.parametrize(("text", "size"), [("512", 512), ("1.5KiB", 1536), ("2 GB", 2 * 10**9)])
+def test_sizes(text, size):
+    assert flag("encoder_cache_bytes").type(text) == size

@@ -26,5 +26,5 @@ def reference(tiny):
 
 @pytest.fixture(scope="session")
 def service(tiny):
-    with serve(tiny, "--served-model-name=tiny") as running:
+    with serve(tiny, "--served-model-name=tiny", "--max-batch-tiles=4") as running:
         yield running

@@ -19,7 +19,7 @@ class WorkerSettings(TierSettings):
 
 @dataclass(frozen=True)
 class EncoderSettings(WorkerSettings):
-    max_batch_tiles: int
+    max_batch_tiles: int | None
     encoder_cache_bytes: int
     max_staged_bytes: int
 

@@ -18,7 +18,7 @@ from tilewire_kernels.paging import BLOCK_SIZE, PagedBatch
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_KV_BYTES = 1 << 30
+_DEFAULT_KV_BYTES = 768 << 20
 
 
 class Runner:

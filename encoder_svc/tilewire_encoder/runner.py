@@ -24,6 +24,8 @@ class Runner:
     def __init__(self, description: Description, checkpoint: Checkpoint, dtype: str) -> None:
         kernels = choose_kernels(dtype)
         self.fingerprints = checkpoint.fingerprints(description)
+        # A larger batch only pushes activations out of the cache, and holds finished tiles back.
+        self.batch_tiles = max(1, torch.get_num_threads() // 2)
         self._dtype_name = str(kernels.dtype).removeprefix("torch.")
         logger.info("computing in %s with the %s kernels", self._dtype_name, kernels.name)
         with read_weights(checkpoint, description.tower.prefixes, "vision") as weights:

@@ -57,8 +57,9 @@ async def serve(settings: EncoderSettings) -> None:
 
     staging = Staging(settings.max_staged_bytes)
     cache = TileCache(settings.encoder_cache_bytes)
-    batcher = Batcher(partial(thread.run, runner.run), settings.max_batch_tiles)
-    encoder = Encoder(description.tiling, staging, cache, batcher, settings.max_batch_tiles)
+    batch_tiles = settings.max_batch_tiles or runner.batch_tiles
+    batcher = Batcher(partial(thread.run, runner.run), batch_tiles)
+    encoder = Encoder(description.tiling, staging, cache, batcher, batch_tiles)
     service = EncoderService(staging, encoder, runner.fingerprints.vision)
 
     def describe_replica() -> DescribeResponse:

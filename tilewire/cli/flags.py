@@ -61,7 +61,11 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "auto",
         "What to compute in. auto is bfloat16 where the CPU has instructions for it.",
     ),
-    "max_batch_tiles": (_COUNT, 2, "The most tiles in one pass of the tower."),
+    "max_batch_tiles": (
+        _COUNT,
+        None,
+        "The most tiles in one pass of the tower. By default, one for every two cores.",
+    ),
     "encoder_cache_bytes": (_SIZE, "256MiB", "Memory for finished tiles' embeddings."),
     "max_staged_bytes": (_SIZE, "512MiB", "Memory for image files that wait on an encoder."),
     "max_model_len": (
@@ -75,7 +79,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "kv_cache_memory_bytes": (
         _SIZE,
         None,
-        "Memory for the KV cache. By default 1 GiB, or one full context if that is more.",
+        "Memory for the KV cache. By default 768 MiB, or one full context if that is more.",
     ),
     "embedding_buffer_bytes": (_SIZE, "128MiB", "Memory for embeddings that wait for prefill."),
     "log_level": (

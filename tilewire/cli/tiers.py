@@ -22,7 +22,7 @@ def _share_the_cores() -> None:
     # Read when torch loads. OpenMP's threads spin for milliseconds after each job by default,
     # which takes cores from whichever tier has work. This much bridges the gaps inside a step.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 
 async def _encoder(values: dict[str, Any], _supervised: bool) -> None:

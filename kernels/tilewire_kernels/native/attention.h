@@ -10,7 +10,7 @@
 #include "multiply.h"
 
 constexpr Index BLOCK = 32;
-constexpr Index QUERY_ROWS = 24;  // (token, head) pairs that share one pass over the cache
+constexpr Index QUERY_ROWS = 48;  // (token, head) pairs that share one pass over the cache
 constexpr Index MAX_HEAD_DIM = 256;
 
 template <class T>
@@ -33,43 +33,52 @@ struct Sequences {
   Index count;
 };
 
+// angles: [head_dim], cosines then sines.
+template <class T>
+INLINE void rotate(T* head, const float* angles, Index half) {
+  for (Index d = 0; d < half; d += LANES) {
+    const Floats cos = load(angles + d), sin = load(angles + half + d);
+    const Floats low = load(head + d), high = load(head + half + d);
+    store(head + d, low * cos - high * sin);
+    store(head + half + d, high * cos + low * sin);
+  }
+}
+
 // Rotates queries and keys in place, unless `rotation` is null, and files keys and values.
-// rotation: [tokens, head_dim], cosines then sines.
 template <class T>
 static void rotate_and_store(PagedHeads<T> paged, const float* rotation, const int64_t* slots,
                              Index tokens) {
-  const Index dim = paged.head_dim, half = dim / 2;
+  const Index dim = paged.head_dim;
 #pragma omp parallel for if (tokens > BLOCK)
-  for (Index token = 0; token < tokens; ++token) {
-    for (Index index = 0; rotation && index < paged.heads + paged.kv_heads; ++index) {
-      T* head = paged.head(token, index);
-      const float* angles = rotation + token * dim;
-      for (Index d = 0; d < half; d += LANES) {
-        const Floats cos = load(angles + d), sin = load(angles + half + d);
-        const Floats low = load(head + d), high = load(head + half + d);
-        store(head + d, low * cos - high * sin);
-        store(head + half + d, high * cos + low * sin);
+  for (Index first = 0; first < tokens; first += BLOCK) {
+    const Index end = std::min(tokens, first + BLOCK);
+    for (Index token = first; rotation && token < end; ++token)
+      for (Index index = 0; index < paged.heads + paged.kv_heads; ++index)
+        rotate(paged.head(token, index), rotation + token * dim, dim / 2);
+
+    // Head by head, so that the page being transposed into stays in the L1 cache.
+    for (Index kv_head = 0; kv_head < paged.kv_heads; ++kv_head)
+      for (Index token = first; token < end; ++token) {
+        const Index page = paged.page(slots[token] / BLOCK, kv_head), offset = slots[token] % BLOCK;
+        const T* key = paged.head(token, paged.heads + kv_head);
+        for (Index d = 0; d < dim; ++d) paged.keys[page + d * BLOCK + offset] = key[d];
+        std::copy_n(key + paged.kv_heads * dim, dim, paged.values + page + offset * dim);
       }
-    }
-    const Index offset = slots[token] % BLOCK;
-    for (Index kv_head = 0; kv_head < paged.kv_heads; ++kv_head) {
-      const Index page = paged.page(slots[token] / BLOCK, kv_head);
-      const T* key = paged.head(token, paged.heads + kv_head);
-      for (Index d = 0; d < dim; ++d) paged.keys[page + d * BLOCK + offset] = key[d];
-      std::copy_n(paged.head(token, paged.heads + paged.kv_heads + kv_head), dim,
-                  paged.values + page + offset * dim);
-    }
   }
 }
 
 // Turns the first `visible` scores into unnormalized weights, zeroes the rest, returns the sum.
 INLINE float soften(float* scores, Index visible, Index padded) {
   std::fill(scores + visible, scores + padded, -INFINITY);
-  Floats largest = load(scores), sum{};
-  for (Index i = LANES; i < padded; i += LANES) largest = larger(load(scores + i), largest);
-  const float peak = largest_of(largest);
+  Floats left = splat(-INFINITY), right = left, sum{};
+  for (Index i = 0; i < padded; i += PANEL) {
+    left = larger(load(scores + i), left);
+    right = larger(load(scores + i + LANES), right);
+  }
+  const float peak = largest_of(larger(left, right));
+#pragma GCC unroll 2
   for (Index i = 0; i < padded; i += LANES) {
-    const Floats weight = exponential(load(scores + i) - peak);
+    const Floats weight = power_of_two(load(scores + i) - peak);
     store(scores + i, weight);
     sum += weight;
   }
@@ -104,7 +113,7 @@ static void attend(const PagedHeads<T>& paged, const Sequences& sequences, Atten
   if (Index(storage.size()) < QUERY_ROWS * stride) storage.resize(QUERY_ROWS * stride);
   const Matrix<float> scores{storage.data(), stride};
 
-  const float scale = 1.f / std::sqrt(float(dim));
+  const float scale = LOG2_E / std::sqrt(float(dim));  // so that weights are powers of two
   for (Index row = 0; row < task.rows; ++row) {
     const T* query = paged.head(token_of(row), head_of(row));
     for (Index d = 0; d < dim; d += LANES) store(queries + row * dim + d, load(query + d) * scale);

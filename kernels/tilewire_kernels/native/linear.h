@@ -12,7 +12,7 @@ enum Activation : Index { IDENTITY, GELU_TANH, SILU_GATE };
 
 // A task's weights stay in the L2 cache while each strip of x passes them from L1.
 constexpr Index TASK_ROWS = 192, TASK_COLUMNS = 128, TASK_DEPTH = 768;
-constexpr Index WEIGHT_PREFETCH_BYTES = 8192;
+constexpr Index WEIGHT_PREFETCH_BYTES = 4096;
 
 struct LinearCall {
   const float *x, *bias, *residual;

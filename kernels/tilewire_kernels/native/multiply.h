@@ -46,7 +46,7 @@ static void multiply(Matrix<const float> strip, Matrix<const T> panel, Matrix<fl
     left_sums[r] = resume ? load(sums.row(r)) : Floats{};
     right_sums[r] = resume ? load(sums.row(r) + LANES) : Floats{};
   }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (Index k = 0; k < depth; ++k) {
     Floats left, right;
     load_panel_row(panel.row(k), left, right);

@@ -72,19 +72,20 @@ INLINE float largest_of(Floats value) {
   return largest;
 }
 
-// e^x within about one unit in the last place; 0 below e^-80, which keeps slow denormals away.
-INLINE Floats exponential(Floats x) {
-  const Ints vanishes = x < -80.f;
-  x = x > 88.f ? splat(88.f) : x;
+constexpr float LOG2_E = 1.44269504f;
+
+// 2^x for x up to 127, within 2e-7 of the true value. Below -110 it gives 0: denormals are slow.
+INLINE Floats power_of_two(Floats x) {
   const float rounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
-  const Floats shifted = x * 1.44269504f + rounder;
-  const Floats twos = shifted - rounder;
-  const Floats rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts
-  Floats series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-    series = series * rest + term;
-  const Floats power = (Floats)(((Words)shifted + 127) << 23);
-  return (Floats)((Ints)(series * power) & ~vanishes);
+  const Floats shifted = x + (rounder + 127);
+  const Floats rest = x - (shifted - (rounder + 127));
+  Floats fit = splat(0.00132186725f);  // least squares on [-0.5, 0.5]
+  for (float term : {0.00967169794f, 0.0555089295f, 0.24022238f, 0.693146856f, 1.f})
+    fit = fit * rest + term;
+  return (Floats)((Ints)(fit * (Floats)((Words)shifted << 23)) & ~(x < -110.f));
 }
 
-INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
+INLINE Floats sigmoid(Floats x) {
+  const Floats twos = x * -LOG2_E;
+  return 1.f / (1.f + power_of_two(twos > 100.f ? splat(100.f) : twos));
+}

@@ -5,7 +5,7 @@ PROTO_BIN := $(VENV)/protos/bin
 PROTOS := $(shell find protos -name '*.proto')
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 
-.PHONY: demo test lint bench protos check-protos pins
+.PHONY: demo test lint bench soak protos check-protos pins
 
 demo: $(VENV)/installed
 	$(BIN)/tilewire run $(MODEL) "What is in this picture?" --image \
@@ -22,6 +22,9 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.against_transformers
+
+soak: $(VENV)/installed
+	$(BIN)/python -m tests.soak
 
 define generate_stubs
 PATH="$(abspath $(BIN)):$$PATH" $(PROTO_BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) \

@@ -6,6 +6,7 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 import pytest
 from hypothesis import settings
 
+from tests.support.internvl import InternVl
 from tests.support.processes import serve
 from tests.support.reference import Reference
 from tests.support.tiny import write_smolvlm
@@ -28,3 +29,8 @@ def reference(tiny):
 def service(tiny):
     with serve(tiny, "--served-model-name=tiny", "--max-batch-tiles=4") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def internvl(tmp_path_factory):
+    return InternVl(tmp_path_factory.mktemp("internvl"), heads=(14, 2))

@@ -23,6 +23,7 @@ class Reason(enum.Enum):
     INTERNAL = enum.auto()
 
 
+_PROBLEMS_SHOWN = 5
 _CODES = {
     Reason.INVALID_REQUEST: StatusCode.INVALID_ARGUMENT,
     Reason.INVALID_IMAGE: StatusCode.INVALID_ARGUMENT,
@@ -49,7 +50,29 @@ class RequestError(Exception):
 
 
 class StartupError(Exception):
-    """Stops a command before it serves: a bad model, flag or port."""
+    """Stops a command: a bad model, flag or port, or a process that it needs has ended."""
+
+    def __init__(self, *problems: str) -> None:
+        more = len(problems) - _PROBLEMS_SHOWN
+        rest = [f"... and {more:,} more, which `tilewire check` lists"] * (more > 0)
+        super().__init__("\n".join([*problems[:_PROBLEMS_SHOWN], *rest]))
+        self.problems = problems
+
+    @classmethod
+    def raise_any(cls, problems: list[str]) -> None:
+        if problems:
+            raise cls(*problems)
+
+
+def non_finite(tier: str, dtype: str) -> RequestError:
+    remedy = (
+        "they overflowed its range, so start with --dtype bfloat16"
+        if dtype == "float16"
+        else "run `tilewire check` on the model"
+    )
+    return RequestError(
+        Reason.NON_FINITE, f"the {tier} computed non-finite values in {dtype}; {remedy}"
+    )
 
 
 def quoted(value: object) -> str:

@@ -9,12 +9,15 @@ class TierSettings:
     model: str
     host: str
     grpc_port: int
+    load_format: str
 
 
 @dataclass(frozen=True)
 class WorkerSettings(TierSettings):
     grpc_socket: Path | None  # in place of host and port
     dtype: str
+    device: str
+    lora: Path | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,22 @@ class DecoderSettings(WorkerSettings):
     max_queued_requests: int
     kv_cache_memory_bytes: int | None
     embedding_buffer_bytes: int
+    tensor_parallel_size: int
+    step_timeout: float
+    nnodes: int
+    node_rank: int
+    master_addr: str
+    master_port: int
+
+
+@dataclass(frozen=True)
+class RankPlace:
+    """What a decoder's watchdog tells each of its ranks."""
+
+    rank: int
+    local_rank: int
+    meeting: str  # torch.distributed's init_method
+    progress: Path
 
 
 @dataclass(frozen=True)

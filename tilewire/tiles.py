@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 # Raise this whenever the same file would give other pixels, so that no stale embedding is reused.
 PREPROCESSING_VERSION = 1
@@ -16,11 +16,12 @@ class TilePlan:
 
     grid: Size
     resizes: tuple[Size, ...]  # applied in turn; the last one fills the grid exactly
+    thumbnail: Literal["original", "resized"] | None  # what it is made from, if there is one
 
     @property
     def tiles(self) -> int:
         cells = self.grid[0] * self.grid[1]
-        return 1 if cells == 1 else cells + 1
+        return cells + 1 if cells > 1 and self.thumbnail else cells
 
 
 class Tiling(Protocol):

@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tilewire.errors import Reason, RequestError
+from tilewire.floats import count_non_finite
 from tilewire.internal.v1 import encoder_pb2
 from tilewire.internal.v1.encoder_pb2 import PullRequest, PullResponse
 from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
@@ -16,11 +15,10 @@ from tilewire.serving.replicas import Replica
 from tilewire.serving.status import status_as_errors
 from tilewire_decoder.scheduling.request import Tile
 
-# With the bits that are all set in an infinity or a NaN.
-_DTYPES: dict[int, tuple[torch.dtype, np.unsignedinteger[Any]]] = {
-    encoder_pb2.DTYPE_FLOAT32: (torch.float32, np.uint32(0x7F80_0000)),
-    encoder_pb2.DTYPE_BFLOAT16: (torch.bfloat16, np.uint16(0x7F80)),
-    encoder_pb2.DTYPE_FLOAT16: (torch.float16, np.uint16(0x7C00)),
+_DTYPES = {
+    encoder_pb2.DTYPE_FLOAT32: (torch.float32, "F32"),
+    encoder_pb2.DTYPE_BFLOAT16: (torch.bfloat16, "BF16"),
+    encoder_pb2.DTYPE_FLOAT16: (torch.float16, "F16"),
 }
 
 
@@ -92,12 +90,12 @@ class Encoders:
             raise _mismatch(f"sent rows {message.width} wide, but the decoder's are {self._width}")
         if message.dtype not in _DTYPES:
             raise _mismatch(f"sent the unknown dtype {message.dtype}")
-        dtype, exponent = _DTYPES[message.dtype]
+        dtype, dtype_name = _DTYPES[message.dtype]
         values = tile.rows * self._width
         if len(data) != values * dtype.itemsize:
             raise _mismatch(f"sent {len(data)} bytes for {name}, not {values * dtype.itemsize}")
         # In numpy, as torch would start a second pool of threads beside the model's.
-        if bad := np.count_nonzero((np.frombuffer(data, exponent.dtype) & exponent) == exponent):
+        if bad := count_non_finite(data, dtype_name):
             raise RequestError(
                 Reason.NON_FINITE,
                 f"the encoder sent {bad} non-finite values among the {values} of {name}; "

@@ -1,14 +1,17 @@
 """The model loop. The scheduler stays on the event loop and needs no lock; steps run off it."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from torch import Tensor
 
 from tilewire.errors import Reason, RequestError
+from tilewire.progress import HEARTBEAT_SECONDS
 from tilewire.serving.status import as_request_error
+from tilewire_decoder.group import BrokenGroupError
 from tilewire_decoder.scheduling.buffer import Pull
 from tilewire_decoder.scheduling.request import Request
 from tilewire_decoder.scheduling.scheduler import Output, Scheduler
@@ -58,11 +61,18 @@ class Engine:
         self._changed.set()
 
     async def run(self) -> None:
+        next_heartbeat = 0.0
         while True:
             self._changed.clear()
             step = self._scheduler.next_step()
             self._pass_on_orders()
-            await (self._run(step) if step else self._changed.wait())
+            if step or time.monotonic() >= next_heartbeat:
+                await self._run(step)
+                next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
+            else:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(next_heartbeat - time.monotonic()):
+                        await self._changed.wait()
 
     def _pass_on_orders(self) -> None:
         for order in self._scheduler.buffer.take_orders():
@@ -75,6 +85,8 @@ class Engine:
     async def _run(self, step: Step) -> None:
         try:
             outcomes = await self._run_step(step)
+        except BrokenGroupError:
+            raise
         except Exception as error:
             outcomes = [as_request_error(error, "decoder")] * len(step)
         for chunk, outcome in zip(step, outcomes, strict=True):

@@ -25,7 +25,8 @@ class Intake:
                 f"{start.fingerprints.language}; start all tiers from the same checkpoint",
             )
         prompt, generated = start.prompt_token_ids, start.generated_token_ids
-        sampling = Sampling.from_proto(start.sampling, self.vocabulary, max_tokens=0)
+        vocabulary = min(start.vocabulary or self.vocabulary, self.vocabulary)
+        sampling = Sampling.from_proto(start.sampling, vocabulary, max_tokens=0)
         if len(prompt) + sampling.max_tokens > self.max_model_len:
             raise RequestError(
                 Reason.CONTEXT_LENGTH_EXCEEDED,
@@ -40,7 +41,9 @@ class Intake:
                 f"the prompt has token {largest:,}, but the model has only {self.vocabulary:,}; "
                 "check that the tokenizer belongs to this checkpoint",
             )
-        return Request(prompt, sampling, self._tiles(start), start.cache_salt, generated)
+        return Request(
+            prompt, sampling, self._tiles(start), start.cache_salt, generated, vocabulary
+        )
 
     def _tiles(self, start: Start) -> list[Tile]:
         tiles: list[Tile] = []

@@ -1,4 +1,8 @@
-"""The language model's forward pass, over a flat batch and a paged KV cache."""
+"""One rank's share of the language model's forward pass, over a flat batch and a paged KV cache.
+
+Projections that widen are split by their outputs, and those that narrow by their inputs, so each
+half of a layer ends in one sum over the ranks.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,76 +12,95 @@ from torch import Tensor
 
 from tilewire.model.description import Language
 from tilewire.model.weights import Weights
+from tilewire.sharding import Shard
+from tilewire_decoder.group import Group
+from tilewire_decoder.rope import rotations
 from tilewire_kernels.paging import KvCache, PagedBatch
-from tilewire_kernels.reference import Kernels
+from tilewire_kernels.reference import HeadNorms, Kernels
 
 
 def _norm(
     name: str, spec: Language, weights: Weights, kernels: Kernels
 ) -> Callable[[Tensor], Tensor]:
-    weight = kernels.parameter(weights(f"{name}.weight", spec.width))
-    return partial(kernels.rms_norm, weight=weight, epsilon=spec.norm_epsilon)
+    return partial(
+        kernels.rms_norm, weight=kernels.parameter(weights(name)), epsilon=spec.norm_epsilon
+    )
 
 
 class _Layer:
-    def __init__(self, prefix: str, spec: Language, weights: Weights, kernels: Kernels) -> None:
-        def matrix(name: str, rows: int, depth: int = spec.width) -> Tensor:
-            return weights(f"{prefix}{name}_proj.weight", rows, depth)
+    def __init__(
+        self, i: int, spec: Language, shard: Shard, weights: Weights, kernels: Kernels, group: Group
+    ) -> None:
+        queries, keys = (
+            range(heads.start * spec.head_dim, heads.stop * spec.head_dim)
+            for heads in (shard.heads, shard.kv_heads)
+        )
+        qkv: dict[str, range | None] = {f"{i}.q": queries, f"{i}.k": keys, f"{i}.v": keys}
+        qkv_bias = weights.stacked(qkv, ".bias") if spec.qkv_bias else None
+        head_norms = None
+        if spec.qk_norm:
+            q_norm, k_norm = (kernels.parameter(weights(f"{i}.{n}_norm")) for n in "qk")
+            head_norms = HeadNorms(q_norm, k_norm, spec.norm_epsilon)
+        # The bias and the residual must enter each sum once, so only rank 0 adds them.
+        self._leads = group.rank == 0
+        out_bias = weights.optional(f"{i}.out.bias") if self._leads else None
 
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        qkv = [
-            matrix("self_attn.q", queries),
-            matrix("self_attn.k", keys),
-            matrix("self_attn.v", keys),
-        ]
-        gate_up = [matrix("mlp.gate", spec.mlp_width), matrix("mlp.up", spec.mlp_width)]
-
-        self._attention_norm = _norm(f"{prefix}input_layernorm", spec, weights, kernels)
-        self._qkv = kernels.linear(torch.cat(qkv))
-        self._attend = kernels.paged_attention
-        self._out = kernels.linear(matrix("self_attn.o", spec.width, queries))
-        self._mlp_norm = _norm(f"{prefix}post_attention_layernorm", spec, weights, kernels)
-        self._gate_up = kernels.linear(torch.cat(gate_up), activation="silu_gate")
-        self._down = kernels.linear(matrix("mlp.down", spec.width, spec.mlp_width))
+        self._sum = group.sum
+        self._attention_norm = _norm(f"{i}.attention_norm", spec, weights, kernels)
+        self._qkv = kernels.linear(weights.stacked(qkv), qkv_bias)
+        self._attend = partial(kernels.paged_attention, norms=head_norms)
+        self._out = kernels.linear(weights(f"{i}.out", columns=queries), out_bias)
+        self._mlp_norm = _norm(f"{i}.mlp_norm", spec, weights, kernels)
+        self._gate_up = kernels.linear(
+            weights.stacked({f"{i}.gate": shard.mlp, f"{i}.up": shard.mlp}), activation="silu_gate"
+        )
+        self._down = kernels.linear(weights(f"{i}.down", columns=shard.mlp))
 
     def __call__(self, x: Tensor, rotation: Tensor, cache: KvCache, batch: PagedBatch) -> Tensor:
-        qkv = self._qkv(self._attention_norm(x))
-        x = self._out(self._attend(qkv, rotation, cache, batch), residual=x)
-        return self._down(self._gate_up(self._mlp_norm(x)), residual=x)
+        mixed = self._attend(self._qkv(self._attention_norm(x)), rotation, cache, batch)
+        x = self._sum(self._out(mixed, residual=x if self._leads else None))
+        gated = self._gate_up(self._mlp_norm(x))
+        return self._sum(self._down(gated, residual=x if self._leads else None))
 
 
 class LanguageModel:
-    def __init__(self, spec: Language, weights: Weights, kernels: Kernels, positions: int) -> None:
-        table = f"{spec.body}embed_tokens.weight"
+    def __init__(
+        self,
+        spec: Language,
+        shards: Sequence[Shard],
+        weights: Weights,
+        kernels: Kernels,
+        group: Group,
+        positions: int,
+    ) -> None:
+        shard = shards[group.rank]
+        self._group = group
         self._dtype = kernels.dtype
-        # Kept as stored: only the rows that a step looks up are converted.
-        self._table = weights(table, spec.vocabulary, spec.width).to(kernels.device, copy=True)
-        self._rotations = _rotations(spec, positions).to(kernels.device)
-        self._layers = [
-            _Layer(f"{spec.body}layers.{index}.", spec, weights, kernels)
-            for index in range(spec.layers)
-        ]
-        self._norm = _norm(f"{spec.body}norm", spec, weights, kernels)
-        self._head = kernels.linear(weights(spec.head or table, spec.vocabulary, spec.width))
+        self._vocabulary = shard.vocabulary
+        self._vocabulary_sizes = [len(each.vocabulary) for each in shards]
+        # The two largest first, while the copies that loading makes add to little else.
+        self._head = kernels.linear(weights("head", shard.vocabulary))
+        # Kept in the stored type: only the rows that a step looks up are converted.
+        self._table = weights("embed", shard.vocabulary).to(kernels.device, copy=True)
+        self._rotations = rotations(spec, positions).to(kernels.device)
+        self._layers = [_Layer(i, spec, shard, weights, kernels, group) for i in range(spec.layers)]
+        self._norm = _norm("norm", spec, weights, kernels)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._table[tokens].to(self._dtype)
+        """This rank's part of the embeddings: zeros for tokens outside its slice of the table."""
+        rows = tokens - self._vocabulary.start
+        held = rows.clamp(0, len(self._table) - 1)
+        return torch.where((rows == held)[:, None], self._table[held], 0).to(self._dtype)
 
     def __call__(
         self, x: Tensor, positions: Tensor, caches: Sequence[KvCache], batch: PagedBatch
     ) -> Tensor:
-        """Fills the caches and returns the hidden states. x: [tokens, width]"""
-        rotation = self._rotations[positions]
+        """From this rank's part of the embeddings, [tokens, width], to the hidden states."""
+        x, rotation = self._group.sum(x), self._rotations[positions]
         for layer, cache in zip(self._layers, caches, strict=True):
             x = layer(x, rotation, cache, batch)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._norm(hidden)).float()
-
-
-def _rotations(spec: Language, positions: int) -> Tensor:
-    """float32 [positions, head_dim]: cosines, then sines."""
-    frequencies = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_dim, 2) / spec.head_dim)
-    angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+        """Whole only on rank 0."""
+        return self._group.join_columns(self._head(self._norm(hidden)), self._vocabulary_sizes)

@@ -1,4 +1,4 @@
-"""The decoder's process: loads the language model, then serves Generate."""
+"""A rank's process: loads its share of the model. Rank 0 then serves; the others follow."""
 
 import asyncio
 import logging
@@ -9,22 +9,24 @@ from tilewire.errors import Reason, RequestError, StartupError
 from tilewire.internal.v1 import decoder_pb2, decoder_pb2_grpc
 from tilewire.internal.v1.decoder_pb2 import GenerateRequest
 from tilewire.internal.v1.replica_pb2 import DecoderState, DescribeResponse
-from tilewire.model.catalog import describe
-from tilewire.model.checkpoint import Checkpoint
 from tilewire.model.description import Description
-from tilewire.model.files import locate
+from tilewire.model.opening import OpenModel, open_model
+from tilewire.progress import Progress
 from tilewire.serving.replicas import watch_replicas
 from tilewire.serving.status import Context, errors_as_status
 from tilewire.serving.worker import ModelThread, serve_worker
-from tilewire.settings import DecoderSettings
+from tilewire.settings import DecoderSettings, RankPlace
 from tilewire_decoder.call import Call
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.engine import Engine
+from tilewire_decoder.group import Group
 from tilewire_decoder.intake import Intake
+from tilewire_decoder.rank import Rank
 from tilewire_decoder.runner import Runner
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
 from tilewire_decoder.scheduling.scheduler import Scheduler
+from tilewire_kernels.choice import NoDeviceError, choose_device
 from tilewire_kernels.paging import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
@@ -59,36 +61,49 @@ def _buffer(description: Description, capacity_bytes: int) -> EmbeddingBuffer:
     return EmbeddingBuffer(capacity_bytes // row_bytes)
 
 
-async def serve(settings: DecoderSettings) -> None:
-    folder = locate(settings.model, weights=True)
-    description = describe(folder)
-    language = description.language
+def _load(model: OpenModel, settings: DecoderSettings, place: RankPlace) -> Rank:
+    try:
+        device = choose_device(settings.device, place.local_rank)
+    except NoDeviceError as error:
+        raise StartupError(str(error)) from error
+    group = Group(device, place.rank, settings.tensor_parallel_size, place.meeting)
+    on_step = Progress(place.progress).begin
+    return Rank(model.description.language, model.checkpoint, settings, group, on_step)
+
+
+async def serve(settings: DecoderSettings, place: RankPlace) -> None:
+    model = open_model(settings.model, settings.load_format, settings.lora)
+    description, language = model.description, model.description.language
     buffer = _buffer(description, settings.embedding_buffer_bytes)
     thread = ModelThread()
-    runner = await thread.run(Runner, description, Checkpoint(folder), settings)
+    rank = await thread.run(_load, model, settings, place)
+    if place.rank:
+        await thread.run(rank.follow)
+    runner = Runner(rank)
+    await thread.run(runner.self_test)
 
-    pool = BlockPool(runner.blocks, BLOCK_SIZE)
+    pool = BlockPool(rank.blocks, BLOCK_SIZE)
     scheduler = Scheduler(pool, buffer, settings.max_num_batched_tokens, settings.max_num_seqs)
     engine = Engine(scheduler, partial(thread.run, runner.run), settings.max_queued_requests)
     intake = Intake(
-        runner.fingerprints,
+        rank.fingerprints,
         language.vocabulary,
-        runner.max_model_len,
+        rank.max_model_len,
         description.tiling.rows_per_tile,
     )
 
     def describe_replica() -> DescribeResponse:
         state = DecoderState(
-            max_model_len=runner.max_model_len,
+            max_model_len=rank.max_model_len,
             requests=len(scheduler),
             used_blocks=pool.capacity - pool.available,
             reserved_rows=buffer.reserved_rows,
             preemptions=scheduler.preemptions,
         )
-        return DescribeResponse(fingerprints=runner.fingerprints, decoder=state)
+        return DescribeResponse(fingerprints=rank.fingerprints, decoder=state)
 
     async with watch_replicas(settings.encoder, "encoder", description.fingerprint) as replicas:
-        encoders = Encoders(replicas, runner.fingerprints.vision, language.width)
+        encoders = Encoders(replicas, rank.fingerprints.vision, language.width)
         service = DecoderService(intake, engine, encoders)
         await serve_worker(
             settings,

@@ -8,7 +8,7 @@ from functools import partial
 from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1.encoder_pb2 import PullResponse, StageRequest
 from tilewire.serving.status import as_request_error
-from tilewire.tiles import TilePlan, Tiling, tile_key
+from tilewire.tiles import Tiling, tile_key
 from tilewire_encoder.batcher import Batcher, Encoded
 from tilewire_encoder.cache import TileCache
 from tilewire_encoder.pixels import cut_tiles
@@ -68,11 +68,6 @@ class Encoder:
                     del self._encodes[keys[tile]]
 
     def _start(self, image: StageRequest, keys: dict[int, bytes]) -> None:
-        planned = TilePlan((image.grid.width, image.grid.height), ()).tiles
-        if max(keys) >= planned:
-            raise RequestError(
-                Reason.MISMATCH, f"tile {max(keys) + 1} was asked for, but the plan has {planned}"
-            )
         results = {}
         for tile, key in keys.items():
             self._encodes[key] = _Encode()
@@ -97,6 +92,11 @@ class Encoder:
                 pixels = await asyncio.to_thread(
                     cut_tiles, image.data, self._tiling, image.max_dynamic_patch, grid
                 )
+                if (last := max(results)) >= len(pixels):
+                    raise RequestError(
+                        Reason.MISMATCH,
+                        f"tile {last + 1} was asked for, but the plan has {len(pixels)}",
+                    )
             except Exception as caught:
                 error = as_request_error(caught, "encoder")
                 for result in results.values():

@@ -12,7 +12,7 @@ Pixels = NDArray[np.uint8]  # [tile_size, tile_size, 3]
 
 
 def cut_tiles(data: bytes, tiling: Tiling, max_dynamic_patch: int, grid: Size) -> list[Pixels]:
-    image = decode(data)
+    image = original = decode(data)
     plan = tiling.plan(image.size, max_dynamic_patch)
     if plan.grid != grid:
         raise RequestError(
@@ -30,7 +30,8 @@ def cut_tiles(data: bytes, tiling: Tiling, max_dynamic_patch: int, grid: Size) -
         for left in range(0, image.width, side)
     ]
     if len(tiles) < plan.tiles:
-        tiles.append(np.asarray(image.resize((side, side), tiling.resample)))
+        source = original if plan.thumbnail == "original" else image
+        tiles.append(np.asarray(source.resize((side, side), tiling.resample)))
     return tiles
 
 

@@ -6,30 +6,36 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tilewire.errors import Reason, RequestError
+from tilewire.errors import RequestError, StartupError, non_finite
 from tilewire.internal.v1.encoder_pb2 import Dtype, PullResponse
-from tilewire.model.checkpoint import Checkpoint
-from tilewire.model.description import Description
+from tilewire.model.opening import OpenModel
 from tilewire.model.weights import read_weights
 from tilewire_encoder.pixels import Pixels
-from tilewire_encoder.towers.siglip import Siglip
-from tilewire_kernels.choice import choose_kernels
+from tilewire_encoder.tower import VisionTower
+from tilewire_kernels.choice import NoDeviceError, choose_device, choose_kernels
 
 logger = logging.getLogger(__name__)
 
-_TOWERS = {"siglip": Siglip}
-
 
 class Runner:
-    def __init__(self, description: Description, checkpoint: Checkpoint, dtype: str) -> None:
-        kernels = choose_kernels(dtype)
-        self.fingerprints = checkpoint.fingerprints(description)
+    def __init__(self, model: OpenModel, dtype: str, device: str) -> None:
+        try:
+            kernels = choose_kernels(dtype, choose_device(device))
+        except NoDeviceError as error:
+            raise StartupError(str(error)) from error
+        self.fingerprints = model.checkpoint.fingerprints()
         # A larger batch only pushes activations out of the cache, and holds finished tiles back.
         self.batch_tiles = max(1, torch.get_num_threads() // 2)
-        self._dtype_name = str(kernels.dtype).removeprefix("torch.")
-        logger.info("computing in %s with the %s kernels", self._dtype_name, kernels.name)
-        with read_weights(checkpoint, description.tower.prefixes, "vision") as weights:
-            self._tower = _TOWERS[description.tower.family](description, weights, kernels)
+        self._dtype_name = kernels.dtype_name
+        self._tile_size = model.description.tiling.tile_size
+        logger.info("computing in %s", kernels)
+        with read_weights(model.checkpoint, "vision") as weights:
+            self._tower = VisionTower(model.description, weights, kernels)
+
+    def self_test(self) -> None:
+        (outcome,) = self.run([np.full((self._tile_size, self._tile_size, 3), 128, np.uint8)])
+        if isinstance(outcome, RequestError):
+            raise StartupError(f"the self-test failed: {outcome}")
 
     @torch.inference_mode()
     def run(self, tiles: Sequence[Pixels]) -> list[PullResponse | RequestError]:
@@ -39,11 +45,7 @@ class Runner:
 
     def _message(self, tile: torch.Tensor) -> PullResponse | RequestError:
         if not tile.isfinite().all():
-            return RequestError(
-                Reason.NON_FINITE,
-                f"the encoder computed non-finite embeddings in {self._dtype_name}; "
-                "check that the checkpoint is undamaged",
-            )
+            return non_finite("encoder", self._dtype_name)
         return PullResponse(
             rows=tile.shape[0],
             width=tile.shape[1],

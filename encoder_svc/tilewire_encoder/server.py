@@ -8,9 +8,7 @@ from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1 import encoder_pb2, encoder_pb2_grpc
 from tilewire.internal.v1.encoder_pb2 import PullRequest, StageRequest, StageResponse
 from tilewire.internal.v1.replica_pb2 import DescribeResponse, EncoderState
-from tilewire.model.catalog import describe
-from tilewire.model.checkpoint import Checkpoint
-from tilewire.model.files import locate
+from tilewire.model.opening import open_model
 from tilewire.serving.status import Context, errors_as_status
 from tilewire.serving.worker import ModelThread, serve_worker
 from tilewire.settings import EncoderSettings
@@ -50,16 +48,16 @@ class EncoderService(encoder_pb2_grpc.EncoderServiceServicer):
 
 
 async def serve(settings: EncoderSettings) -> None:
-    folder = locate(settings.model, weights=True)
-    description = describe(folder)
+    model = open_model(settings.model, settings.load_format, settings.lora)
     thread = ModelThread()
-    runner = await thread.run(Runner, description, Checkpoint(folder), settings.dtype)
+    runner = await thread.run(Runner, model, settings.dtype, settings.device)
+    await thread.run(runner.self_test)
 
     staging = Staging(settings.max_staged_bytes)
     cache = TileCache(settings.encoder_cache_bytes)
     batch_tiles = settings.max_batch_tiles or runner.batch_tiles
     batcher = Batcher(partial(thread.run, runner.run), batch_tiles)
-    encoder = Encoder(description.tiling, staging, cache, batcher, batch_tiles)
+    encoder = Encoder(model.description.tiling, staging, cache, batcher, batch_tiles)
     service = EncoderService(staging, encoder, runner.fingerprints.vision)
 
     def describe_replica() -> DescribeResponse:

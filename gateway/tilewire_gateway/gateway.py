@@ -31,7 +31,6 @@ from tilewire_gateway.decoding import decode
 from tilewire_gateway.prompt import PromptBuilder
 from tilewire_gateway.routing import Router
 from tilewire_gateway.staging import StagedImages
-from tilewire_gateway.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ class Gateway:
         self,
         settings: GatewaySettings,
         description: Description,
-        tokenizer: Tokenizer,
+        prompts: PromptBuilder,
         router: Router,
     ) -> None:
         self.model_name = settings.served_model_name or settings.model
@@ -52,8 +51,8 @@ class Gateway:
         self._timeout = settings.request_timeout
         self._max_dynamic_patch = settings.max_dynamic_patch or description.tiling.max_dynamic_patch
         self._description = description
-        self._tokenizer = tokenizer
-        self._prompts = PromptBuilder(description, tokenizer)
+        self._tokenizer = prompts.tokenizer
+        self._prompts = prompts
 
     def model_info(self) -> GetModelInfoResponse:
         return GetModelInfoResponse(
@@ -142,7 +141,7 @@ class Gateway:
         room = limit - len(prompt.token_ids)
         sampling = Sampling.from_proto(
             request.sampling,
-            self._description.language.vocabulary,
+            self._tokenizer.size,
             max_tokens=room,
             seed=secrets.randbits(63),
             stop_token_ids=() if request.sampling.ignore_eos else self._tokenizer.stop_token_ids,
@@ -175,5 +174,6 @@ class Gateway:
             sampling=sampling.to_proto(),
             cache_salt=salt,
             fingerprints=decoder.fingerprints,
+            vocabulary=self._tokenizer.size,
         )
         return start, images

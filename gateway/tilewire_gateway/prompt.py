@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from tilewire.errors import Reason, RequestError
 from tilewire.images import open_image
@@ -10,10 +10,9 @@ from tilewire.internal.v1.decoder_pb2 import MODALITY_IMAGE, Span
 from tilewire.internal.v1.encoder_pb2 import Grid
 from tilewire.model.description import Description
 from tilewire.tiles import Size, TilePlan
-from tilewire.v1.inference_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_USER, Message
+from tilewire.v1.inference_pb2 import Message
+from tilewire_gateway.template import Template
 from tilewire_gateway.tokenizer import Tokenizer
-
-_ROLES = {ROLE_SYSTEM: "system", ROLE_USER: "user", ROLE_ASSISTANT: "assistant"}
 
 
 @dataclass(frozen=True)
@@ -36,18 +35,19 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, description: Description, tokenizer: Tokenizer) -> None:
+    def __init__(self, folder: Path, description: Description, dummy: bool = False) -> None:
+        self.tokenizer = Tokenizer(folder, description, dummy)
+        self._template = Template(folder, description.chat, self.tokenizer)
         self._tiling = description.tiling
-        self._image_mark = description.image_mark
-        self._tokenizer = tokenizer
-        self._placeholder = tokenizer.special[self._tiling.placeholder]
+        self._image_mark = description.chat.image_mark
+        self._placeholder = self.tokenizer.special[self._tiling.placeholder]
 
     def build(self, messages: Sequence[Message], max_dynamic_patch: int, limit: int) -> Prompt:
         """Refuses a prompt that leaves no room for an answer within `limit` tokens."""
-        turns, files = self._read(messages)
+        files = [part.image.data for m in messages for part in m.parts if part.HasField("image")]
         # Cheap lower bounds first, so that an absurd request costs no time.
         characters = sum(len(part.text) for message in messages for part in message.parts)
-        least = characters // self._tokenizer.longest_token + len(messages)
+        least = characters // self.tokenizer.longest_token + len(messages)
         if (least := least + len(files) * self._tiling.rows_per_tile) > 2 * limit:
             raise RequestError(
                 Reason.CONTEXT_LENGTH_EXCEEDED,
@@ -55,36 +55,11 @@ class PromptBuilder:
                 "shorten it or send fewer images",
             )
         images = [self._plan(index, data, max_dynamic_patch) for index, data in enumerate(files)]
-        prompt = self._assemble(self._tokenizer.render(turns), images)
+        prompt = self._assemble(self._template.render(messages), images)
         self.check_placeholders(prompt)
         if len(prompt.token_ids) >= limit:
             raise self._too_long(prompt, limit)
         return prompt
-
-    def _read(self, messages: Sequence[Message]) -> tuple[list[dict[str, Any]], list[bytes]]:
-        if not messages:
-            raise RequestError(Reason.INVALID_REQUEST, "messages is empty; send at least one")
-        turns, files = [], []
-        for index, message in enumerate(messages):
-            if message.role not in _ROLES:
-                raise RequestError(
-                    Reason.INVALID_REQUEST,
-                    f"messages[{index}] needs a role: system, user or assistant",
-                )
-            if not message.parts or not all(part.WhichOneof("content") for part in message.parts):
-                raise RequestError(
-                    Reason.INVALID_REQUEST,
-                    f"messages[{index}] is empty or has an empty part; give text or an image",
-                )
-            content = [
-                {"type": "image"}
-                if part.HasField("image")
-                else {"type": "text", "text": self._tokenizer.escape(part.text)}
-                for part in message.parts
-            ]
-            turns.append({"role": _ROLES[message.role], "content": content})
-            files += [part.image.data for part in message.parts if part.HasField("image")]
-        return turns, files
 
     def _plan(self, index: int, data: bytes, budget: int) -> PlannedImage:
         try:
@@ -109,7 +84,7 @@ class PromptBuilder:
                 if isinstance(piece, str):
                     markup += piece
                     continue
-                ids += self._tokenizer.encode(markup)
+                ids += self.tokenizer.encode(markup, first=not ids)
                 markup, rows = "", len(piece) * self._tiling.rows_per_tile
                 spans.append(
                     Span(
@@ -124,7 +99,7 @@ class PromptBuilder:
                 )
                 ids += [self._placeholder] * rows
             markup += after
-        return Prompt(ids + self._tokenizer.encode(markup), images, spans)
+        return Prompt(ids + self.tokenizer.encode(markup, first=not ids), images, spans)
 
     def check_placeholders(self, prompt: Prompt) -> None:
         """Plan, prompt and spans must agree: a template could slip in a placeholder of its own."""

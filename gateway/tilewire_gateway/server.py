@@ -15,8 +15,8 @@ from tilewire.v1 import inference_pb2, inference_pb2_grpc
 from tilewire_gateway.gateway import Gateway
 from tilewire_gateway.grpc_door import InferenceService
 from tilewire_gateway.http_door import http_server
+from tilewire_gateway.prompt import PromptBuilder
 from tilewire_gateway.routing import Router
-from tilewire_gateway.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -26,13 +26,14 @@ _HEALTH_SECONDS = 0.1
 async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None]) -> None:
     """Calls `on_ready` once, with the HTTP and the gRPC address."""
     folder = locate(settings.model, weights=False)
-    description, tokenizer = describe(folder), Tokenizer(folder)
+    description = describe(folder)
+    prompts = PromptBuilder(folder, description, dummy=settings.load_format == "dummy")
     async with (
         watch_replicas(settings.encoder, "encoder", description.fingerprint) as encoders,
         watch_replicas(settings.decoder, "decoder", description.fingerprint) as decoders,
     ):
         router = Router(encoders, decoders)
-        gateway = Gateway(settings, description, tokenizer, router)
+        gateway = Gateway(settings, description, prompts, router)
         add_service = partial(
             inference_pb2_grpc.add_InferenceServiceServicer_to_server, InferenceService(gateway)
         )

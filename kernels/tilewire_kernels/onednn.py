@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tilewire_kernels.reference import Activation, Kernels, Linear, activate
+from tilewire_kernels.reference import Activation, Kernels, Linear, activate, finish
 
 
 def has_bfloat16_instructions() -> bool:
@@ -19,23 +19,33 @@ def can_prepack(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
+_FUSED: dict[Activation | None, tuple[str, list[float], str]] = {
+    "gelu": ("gelu", [], "none"),
+    "gelu_tanh": ("gelu", [], "tanh"),
+}
+
+
 class OneDnnKernels(Kernels):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype)
         self.name = "oneDNN"
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        scale: Tensor | None = None,
     ) -> Linear:
         packed = torch.ops.mkldnn._reorder_linear_weight(self.parameter(weight))
         bias = None if bias is None else self.parameter(bias)
-        fused: tuple[str, list[float], str]
-        fused = ("gelu", [], "tanh") if activation == "gelu_tanh" else ("none", [], "")
+        scale = None if scale is None else self.parameter(scale)
+        fused = _FUSED.get(activation, ("none", [], ""))
 
         def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
             out: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, *fused)
             if activation == "silu_gate":
                 out = activate(out, activation)
-            return out if residual is None else out.add_(residual)
+            return finish(out, scale, residual)
 
         return layer

@@ -1,5 +1,6 @@
 """Each operation in plain torch. This defines what the tuned forms must compute."""
 
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
@@ -9,21 +10,37 @@ from torch.nn import functional
 from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
 
 # "silu_gate" takes the gate's weights stacked on the values', has no bias, and halves the width.
-Activation = Literal["gelu_tanh", "silu_gate"]
+Activation = Literal["gelu", "gelu_tanh", "silu_gate"]
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS norm weights for each query and each key head, applied before the rotation."""
+
+    query: Tensor
+    key: Tensor
+    epsilon: float
 
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """activation(x @ weight.T + bias) + residual, for x of [rows, depth]."""
+        """activation(x @ weight.T + bias) * scale + residual, for x of [rows, depth]."""
 
 
 def activate(x: Tensor, activation: Activation | None) -> Tensor:
+    if activation == "gelu":
+        return functional.gelu(x)
     if activation == "gelu_tanh":
         return functional.gelu(x, approximate="tanh")
     if activation == "silu_gate":
         gate, value = x.chunk(2, dim=-1)
         return functional.silu(gate) * value
     return x
+
+
+def finish(out: Tensor, scale: Tensor | None, residual: Tensor | None) -> Tensor:
+    out = out if scale is None else out.mul_(scale)
+    return out if residual is None else out.add_(residual)
 
 
 class Kernels:
@@ -34,19 +51,31 @@ class Kernels:
         self.dtype = dtype
         self.device = device or torch.device("cpu")
 
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def __str__(self) -> str:
+        return f"{self.dtype_name} on {self.device} with the {self.name} kernels"
+
     def parameter(self, tensor: Tensor) -> Tensor:
         """A copy to compute with, which no longer leans on the checkpoint's file."""
         return tensor.to(self.device, self.dtype, copy=True)
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        scale: Tensor | None = None,
     ) -> Linear:
         weight = self.parameter(weight)
         bias = None if bias is None else self.parameter(bias)
+        scale = None if scale is None else self.parameter(scale)
 
         def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
             out = activate(functional.linear(x, weight, bias), activation)
-            return out if residual is None else out + residual
+            return finish(out, scale, residual)
 
         return layer
 
@@ -70,13 +99,19 @@ class Kernels:
         return KvCache(empty(head_dim, BLOCK_SIZE), empty(BLOCK_SIZE, head_dim), kv_heads, head_dim)
 
     def paged_attention(
-        self, qkv: Tensor, rotation: Tensor, cache: KvCache, batch: PagedBatch
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        cache: KvCache,
+        batch: PagedBatch,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
         """Rotates, adds the keys and values to the cache, and attends causally. May spoil `qkv`.
 
         qkv: [tokens, (heads + 2 * kv_heads) * head_dim]
         rotation: float32 [tokens, head_dim], cosines then sines
         """
+        self._norm_heads(qkv, cache, norms)
         heads = qkv.unflatten(1, (-1, cache.head_dim))
         rotated = _rotate(heads[:, : -cache.kv_heads], rotation)
         queries = rotated[:, : -cache.kv_heads]
@@ -103,6 +138,13 @@ class Kernels:
             )
             outputs.append(mixed[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def _norm_heads(self, qkv: Tensor, cache: KvCache, norms: HeadNorms | None) -> None:
+        if norms is not None:
+            heads, count = qkv.unflatten(1, (-1, cache.head_dim)), cache.kv_heads
+            queries, keys = heads[:, : -2 * count], heads[:, -2 * count : -count]
+            for part, weight in (queries, norms.query), (keys, norms.key):
+                part.copy_(self.rms_norm(part.flatten(0, 1), weight, norms.epsilon).view_as(part))
 
     def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
         """Full attention within each tile. qkv: [tiles * positions, 3 * heads * head_dim]"""

@@ -9,8 +9,7 @@ from tests.support.chats import CAT, ROCKET
 from tests.support.tiny import ROWS_PER_TILE, WIDTH
 from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1.encoder_pb2 import StageRequest
-from tilewire.model.catalog import describe
-from tilewire.model.checkpoint import Checkpoint
+from tilewire.model.opening import open_model
 from tilewire_encoder.batcher import Batcher
 from tilewire_encoder.cache import TileCache
 from tilewire_encoder.encoder import Encoder
@@ -28,8 +27,9 @@ def staged(key, data):
 
 class Rig:
     def __init__(self, tiny, batch_tiles, cache_tiles):
-        description = describe(tiny)
-        self.runner = Runner(description, Checkpoint(tiny), "float32")
+        model = open_model(str(tiny))
+        description = model.description
+        self.runner = Runner(model, "float32", "cpu")
         self.batches, self.gate = [], asyncio.Semaphore(0)
         self.staging, self.cache = Staging(1 << 20), TileCache(cache_tiles * TILE_BYTES)
         self.batcher = Batcher(self._encode, batch_tiles)

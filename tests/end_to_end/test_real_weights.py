@@ -1,16 +1,17 @@
 """SmolVLM-256M-Instruct itself, in float32, against transformers."""
 
+import re
+
 import pytest
 import torch
 
 from tests.support.chats import CAT, CHATS, QUESTION, ROCKET, ask, messages
 from tests.support.pipeline import Pipeline
-from tests.support.processes import serve, tokens, wait_until
+from tests.support.processes import serve, tilewire, tokens, wait_until
 from tests.support.reference import Reference
 from tilewire.model.catalog import describe
 from tilewire.model.files import locate
 from tilewire_gateway.prompt import PromptBuilder
-from tilewire_gateway.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -88,5 +89,21 @@ def test_cancelling_stops_the_tower(service):
 
 def test_awkward_text_gives_the_same_ids(folder, reference):
     chat = [("system", " a  1 <b> 猫\r\n"), ("user", "x\n", CAT, "\n\n  12 ", " y"), ("user", "")]
-    prompt = PromptBuilder(describe(folder), Tokenizer(folder)).build(messages(chat), 16, 8192)
+    prompt = PromptBuilder(folder, describe(folder)).build(messages(chat), 16, 8192)
     assert prompt.token_ids == reference.inputs(chat)["input_ids"][0].tolist()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_tensor_parallel(folder, reference, size):
+    with serve(folder, f"--tp={size}") as parallel:
+        for case in "no image", "two images":
+            budget, options = CASES[case]
+            response = parallel.generate(CHATS[case], max_dynamic_patch=budget)
+            assert tokens(response) == reference.answer(CHATS[case], **options).tokens
+
+
+@pytest.mark.usefixtures("folder")
+def test_check_compares_hashes_with_the_hub():
+    result = tilewire("check", MODEL)
+    assert result.returncode == 0
+    assert re.search(r"hashes: 1\d files match the hub", result.stdout)

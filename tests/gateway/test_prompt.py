@@ -16,12 +16,12 @@ from tilewire_gateway.tokenizer import Tokenizer
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny):
-    return Tokenizer(tiny)
+    return Tokenizer(tiny, describe(tiny))
 
 
 @pytest.fixture(scope="module")
-def build(tiny, tokenizer):
-    builder = PromptBuilder(describe(tiny), tokenizer)
+def build(tiny):
+    builder = PromptBuilder(tiny, describe(tiny))
     return lambda chat, budget=16, limit=2048: builder.build(messages(chat), budget, limit)
 
 
@@ -92,14 +92,17 @@ def test_megabytes_of_text_are_refused_without_tokenizing(build):
     [
         ("no images", Reason.INVALID_REQUEST),
         ("<image><image>", Reason.INVALID_REQUEST),
-        ("{{ raise_exception('no') }}", Reason.INVALID_REQUEST),
+        (
+            "{{ raise_exception('no') if messages[0].content[0].type == 'image' }}",
+            Reason.INVALID_REQUEST,
+        ),
     ],
 )
 def test_a_template_that_misplaces_images_fails_the_request(tiny, tmp_path, template, reason):
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(RequestError) as caught:
-        PromptBuilder(describe(folder), Tokenizer(folder)).build(messages(ask(CAT)), 16, 2048)
+        PromptBuilder(folder, describe(folder)).build(messages(ask(CAT)), 16, 2048)
     assert caught.value.reason is reason
 
 
@@ -107,4 +110,4 @@ def test_the_placeholder_check_catches_a_stray_one(tiny, tokenizer, build):
     prompt = build(ask(CAT), budget=1)
     prompt.token_ids.append(tokenizer.special["<image>"])
     with pytest.raises(RequestError, match=r"17 placeholders, 16 of them in spans, but .* 16 rows"):
-        PromptBuilder(describe(tiny), tokenizer).check_placeholders(prompt)
+        PromptBuilder(tiny, describe(tiny)).check_placeholders(prompt)

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tilewire.internal.v1.decoder_pb2 import Tokens
+from tilewire.model.catalog import describe
 from tilewire.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tilewire_gateway.answer import Answer
 from tilewire_gateway.text import Detokenizer, StopStrings
@@ -11,7 +12,7 @@ from tilewire_gateway.tokenizer import Tokenizer
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny):
-    return Tokenizer(tiny)
+    return Tokenizer(tiny, describe(tiny))
 
 
 def pieces(tokenizer, ids):

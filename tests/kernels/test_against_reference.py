@@ -60,7 +60,7 @@ def test_the_native_kernels_were_built():
     assert "baseline" in LIBRARIES
 
 
-@pytest.mark.parametrize("activation", [None, "gelu_tanh", "silu_gate"])
+@pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh", "silu_gate"])
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_linear(kernels, dtype, activation, stored):
     for rows, depth, columns in [
@@ -73,17 +73,18 @@ def test_linear(kernels, dtype, activation, stored):
         weight = (torch.randn(columns, depth) / depth**0.5).to(stored)
         gated = activation == "silu_gate"
         bias = None if gated else torch.randn(columns).to(stored)
+        scale = torch.rand(columns).to(stored) if activation is None else None
         x = torch.randn(rows, depth).to(dtype)
         residual = torch.randn(rows, columns // (1 + gated)).to(dtype)
         layer, exact = (
-            kernels.linear(weight, bias, activation),
-            EXACT.linear(weight, bias, activation),
+            kernels.linear(weight, bias, activation, scale),
+            EXACT.linear(weight, bias, activation, scale),
         )
         assert_close(layer(x), exact(x.double()), dtype)
         assert_close(layer(x, residual), exact(x.double(), residual.double()), dtype)
 
 
-@pytest.mark.parametrize("activation", ["gelu_tanh", "silu_gate"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu_gate"])
 def test_activations_at_extremes(kernels, dtype, activation):
     x = torch.tensor([[-1e4], [-90.0], [-8.0], [0.0], [8.0], [90.0], [1e4], [torch.nan]]).to(dtype)
     weight = torch.ones(2, 1)

@@ -3,11 +3,9 @@
 import torch
 
 from tests.support.chats import messages
-from tilewire.cli.flags import flag, flag_names
-from tilewire.model.catalog import describe
-from tilewire.model.checkpoint import Checkpoint
+from tests.support.ranks import load_rank
+from tilewire.model.opening import open_model
 from tilewire.sampling import Sampling
-from tilewire.settings import DecoderSettings
 from tilewire.tiles import digest
 from tilewire_decoder import runner as decoder
 from tilewire_decoder.scheduling.blocks import BlockPool
@@ -17,32 +15,28 @@ from tilewire_decoder.scheduling.scheduler import Scheduler
 from tilewire_encoder import runner as encoder
 from tilewire_encoder.pixels import cut_tiles
 from tilewire_gateway.prompt import PromptBuilder
-from tilewire_gateway.tokenizer import Tokenizer
 from tilewire_kernels.paging import BLOCK_SIZE
 
 
-def decoder_settings(folder, **changes):
-    defaults = {name: flag(name).default for name in flag_names(DecoderSettings)}
-    return DecoderSettings(model=str(folder), **defaults | changes)
-
-
 class Pipeline:
-    def __init__(self, folder, dtype="float32"):
-        self.description, checkpoint = describe(folder), Checkpoint(folder)
+    def __init__(
+        self, folder, dtype="float32", group=None, lora=None, load_format="auto", **settings
+    ):
+        model = open_model(str(folder), load_format, lora)
+        self.description = model.description
+        self.prompts = PromptBuilder(folder, model.description, dummy=load_format == "dummy")
+        self.encoder = encoder.Runner(model, dtype, "cpu")
         self._dtype = getattr(torch, dtype)
-        self._prompts = PromptBuilder(self.description, Tokenizer(folder))
-        self._encoder = encoder.Runner(self.description, checkpoint, dtype)
-        self._decoder = decoder.Runner(
-            self.description, checkpoint, decoder_settings(folder, dtype=dtype, max_num_seqs=1)
-        )
+        self._rank = load_rank(model, group, dtype=dtype, **settings)
+        self.decoder = decoder.Runner(self._rank)
 
     def prepare(self, chat, max_dynamic_patch=None):
         """The prompt, its tiles, and their embeddings."""
         tiling = self.description.tiling
         budget, rows = max_dynamic_patch or tiling.max_dynamic_patch, tiling.rows_per_tile
-        prompt = self._prompts.build(messages(chat), budget, 1 << 20)
+        prompt = self.prompts.build(messages(chat), budget, 1 << 20)
         pixels = [cut_tiles(image.data, tiling, budget, image.plan.grid) for image in prompt.images]
-        encoded = [tile for image in pixels for tile in self._encoder.run(image)]
+        encoded = [tile for image in pixels for tile in self.encoder.run(image)]
         embeddings = [
             torch.frombuffer(bytearray(tile.data), dtype=self._dtype).view(tile.rows, tile.width)
             for tile in encoded
@@ -63,7 +57,7 @@ class Pipeline:
     def forced_logits(self, prepared, forced, budget=512):
         """The logits before each of the `forced` tokens."""
         prompt, tiles, embeddings = prepared
-        pool, buffer = BlockPool(self._decoder.blocks, BLOCK_SIZE), EmbeddingBuffer(1 << 20)
+        pool, buffer = BlockPool(self._rank.blocks, BLOCK_SIZE), EmbeddingBuffer(1 << 20)
         scheduler = Scheduler(pool, buffer, budget, 1)
         request = Request(prompt, Sampling(max_tokens=len(forced)), tiles)
         scheduler.add(request)
@@ -75,6 +69,6 @@ class Pipeline:
                 for index in order.tiles:
                     buffer.deliver(request, index, embeddings[index])
             if step:
-                rows += self._decoder.logits(step)
+                rows += self.decoder.logits(step)
                 scheduler.commit(step, [forced[len(rows) - 1] if step[0].samples else None])
         return torch.stack(rows)

@@ -42,10 +42,10 @@ def tilewire(*arguments, **options):
 
 
 class Process:
-    def __init__(self, arguments, log, **options):
+    def __init__(self, arguments, log, program=TILEWIRE, **options):
         self.log = log
         with log.open("w") as file:
-            self.popen = subprocess.Popen([*TILEWIRE, *map(str, arguments)], stderr=file, **options)
+            self.popen = subprocess.Popen([*program, *map(str, arguments)], stderr=file, **options)
 
     def logged(self, pattern):
         def find():
@@ -96,6 +96,27 @@ def tokens(response):
     return list(response.choices[0].token_ids)
 
 
+def ranks_of(process):
+    """By rank."""
+    commands = {child: child.cmdline() for child in process.descendants()}
+    return {
+        int(command[command.index("--as-rank") + 1]): child
+        for child, command in commands.items()
+        if "--as-rank" in command
+    }
+
+
+def assert_all_end(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert processes
+    wait_until(lambda: all(map(ended, processes)), "the processes to end")
+
+
 class Service:
     """A running gateway, and the workers behind it."""
 
@@ -108,7 +129,7 @@ class Service:
             f"unix:{argument.removeprefix('--grpc-socket=')}"
             for child in process.descendants()
             for argument in child.cmdline()
-            if argument.startswith("--grpc-socket=")
+            if argument.startswith("--grpc-socket=") and child.ppid() == process.popen.pid
         ]
 
     def generate(self, chat, **options):
@@ -150,9 +171,10 @@ def separate_tiers(model, encoders, *decoder_flags):
     with ExitStack() as stack:
         decoder = f"unix:{stack.enter_context(tempfile.TemporaryDirectory())}/decoder"
         own = [f"--grpc-socket={decoder.removeprefix('unix:')}", "--dtype=float32"]
-        stack.enter_context(started("decoder", model, *own, *flags, *decoder_flags))
+        process = stack.enter_context(started("decoder", model, *own, *flags, *decoder_flags))
         gateway = started("gateway", model, *FREE_PORTS, f"--decoder={decoder}", *flags)
         service = Service(stack.enter_context(gateway), [decoder, *encoders])
+        service.decoder = process
         with service.channel:
             yield service
 

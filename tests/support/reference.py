@@ -36,6 +36,17 @@ def greedy(model, inputs):
     return Expected(prompt, output.sequences[0, len(prompt) :].tolist(), logits)
 
 
+def turns_of(chat):
+    def content(part):
+        return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+
+    return [{"role": role, "content": [*map(content, parts)]} for role, *parts in chat]
+
+
+def images_of(chat):
+    return [opened(part) for turn in chat for part in turn if isinstance(part, bytes)]
+
+
 class Reference:
     def __init__(self, model):
         self.processor = AutoProcessor.from_pretrained(model)
@@ -43,17 +54,7 @@ class Reference:
         self._answers = {}
 
     def inputs(self, chat, **image_options):
-        turns = [
-            {
-                "role": role,
-                "content": [
-                    {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-                    for part in parts
-                ],
-            }
-            for role, *parts in chat
-        ]
-        images = [opened(part) for turn in chat for part in turn if isinstance(part, bytes)]
+        turns, images = turns_of(chat), images_of(chat)
         text = self.processor.apply_chat_template(turns, add_generation_prompt=True)
         return self.processor(
             text=text, images=images or None, return_tensors="pt", **image_options

@@ -17,18 +17,20 @@ _TEMPLATE = (
 )
 
 
-def byte_level_tokenizer(special, eos):
+def byte_level_tokenizer(special, eos, size=290, filler=0):
     """Small enough that most characters beyond ASCII take several tokens."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     backend.train_from_iterator(
-        _CORPUS, trainers.BpeTrainer(vocab_size=290, initial_alphabet=alphabet, show_progress=False)
+        _CORPUS,
+        trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False),
     )
     learned = json.loads(backend.to_str())["model"]
     merges = [tuple(pair) for pair in learned["merges"]]
-    tokenizer = GPT2Tokenizer(vocab=learned["vocab"], merges=merges, eos_token=eos)
+    vocab = learned["vocab"] | {f"word{i}": len(learned["vocab"]) + i for i in range(filler)}
+    tokenizer = GPT2Tokenizer(vocab=vocab, merges=merges, eos_token=eos)
     tokenizer.add_tokens(special, special_tokens=True)
     return tokenizer
 

@@ -1,92 +1,228 @@
-import json
+"""Damaged and unserved checkpoints are named, by `tilewire check` and at start alike."""
+
+import hashlib
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.chats import CHATS
-from tests.support.pipeline import Pipeline, decoder_settings
-from tilewire.errors import StartupError
+from tests.support.chats import CAT, CHATS, PHOTOS, ask
+from tests.support.internvl import edit_json
+from tests.support.pipeline import Pipeline
+from tests.support.processes import FREE_PORTS, serve, tilewire, tokens
+from tests.support.ranks import load_rank
+from tilewire.errors import Reason, RequestError, StartupError
 from tilewire.model.catalog import describe
-from tilewire.model.checkpoint import Checkpoint
-from tilewire_decoder import runner as decoder
-from tilewire_encoder import runner as encoder
+from tilewire.model.opening import open_model
+from tilewire_encoder.runner import Runner
 
-NORM, BIAS = "model.text_model.norm.weight", "model.vision_model.post_layernorm.bias"
+NORM, BIAS = "language_model.model.norm.weight", "mlp1.3.bias"
+TABLE = "language_model.model.embed_tokens.weight"
 
 
 @pytest.fixture
-def copy(tiny, tmp_path):
-    return shutil.copytree(tiny, tmp_path / "model")
+def copy(internvl, tmp_path):
+    return shutil.copytree(internvl.original, tmp_path / "model")
 
 
 def rewrite(folder, change):
     path = folder / "model.safetensors"
-    save_file(change({name: t.clone() for name, t in load_file(path).items()}), path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
 
 
-def fingerprints(folder):
-    return Checkpoint(folder).fingerprints(describe(folder))
+def in_tensors(change):
+    return lambda folder: rewrite(folder, change)
 
 
-def test_each_tier_loads_without_the_other_tiers_weights(copy, tiny):
-    description = describe(copy)
-    vision = description.tower.prefixes
-    rewrite(copy, lambda tensors: {n: t for n, t in tensors.items() if n.startswith(vision)})
-    tower = encoder.Runner(description, Checkpoint(copy), "float32")
-    shutil.copy(tiny / "model.safetensors", copy)
-    rewrite(copy, lambda tensors: {n: t for n, t in tensors.items() if not n.startswith(vision)})
-    language = decoder.Runner(description, Checkpoint(copy), decoder_settings(copy))
-    whole = fingerprints(tiny)
-    assert (tower.fingerprints.vision, language.fingerprints.language) == (
-        whole.vision,
-        whole.language,
-    )
+def in_config(change, name="config.json"):
+    return lambda folder: edit_json(folder / name, change)
 
 
-@pytest.mark.parametrize(("name", "same"), [(NORM, (True, False)), (BIAS, (False, True))])
-def test_a_fine_tune_changes_the_fingerprint_of_its_part(copy, tiny, name, same):
-    rewrite(copy, lambda tensors: tensors | {name: tensors[name] * 1.01})
-    ours, theirs = fingerprints(tiny), fingerprints(copy)
-    assert (ours.vision == theirs.vision, ours.language == theirs.language) == same
+def in_llm_config(**changes):
+    return in_config(lambda config: config["llm_config"].update(changes))
 
 
-def test_a_sharded_copy_is_the_same_model(copy, tiny, reference):
-    (copy / "model.safetensors").unlink()
-    type(reference.model).from_pretrained(tiny).save_pretrained(copy, max_shard_size="100KB")
-    assert len(list(copy.glob("*.safetensors"))) > 2
-    assert fingerprints(copy) == fingerprints(tiny)
-    expected, pipeline = reference.answer(CHATS["one image"]), Pipeline(copy)
-    logits = pipeline.forced_logits(pipeline.prepare(CHATS["one image"]), expected.tokens)
-    assert logits.argmax(1).tolist() == expected.tokens
+def writing(name, content):
+    return lambda folder: (folder / name).write_bytes(content)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda t: {n: v for n, v in t.items() if n != NORM}, f"lacks the tensor {NORM}"),
-        (
-            lambda t: t | {BIAS: torch.zeros(3)},
-            rf"{BIAS} .* \(3,\), but config.json implies \(64,\)",
-        ),
-        (lambda t: t | {f"{NORM}2": torch.zeros(3)}, f"no place for, such as {NORM}2"),
-    ],
-)
-def test_every_tensor_is_accounted_for(copy, change, message):
-    rewrite(copy, change)
+def truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+
+
+def without_stop_tokens(folder):
+    for name in "tokenizer.json", "tokenizer_config.json":
+        text = (folder / name).read_text()
+        (folder / name).write_text(text.replace("im_end", "other").replace("endoftext", "another"))
+    edit_json(folder / "tokenizer_config.json", lambda config: config.update(eos_token=None))
+
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+DAMAGE = {
+    "missing shard": (
+        writing("model.safetensors.index.json", b'{"weight_map": {"a": "model-2.safetensors"}}'),
+        r"model-2\.safetensors is missing",
+    ),
+    "truncated shard": (truncate, r"model\.safetensors is truncated"),
+    "LFS weights": (
+        writing("model.safetensors", POINTER),
+        r"model\.safetensors is a Git LFS pointer",
+    ),
+    "LFS tokenizer": (writing("tokenizer.json", POINTER), r"tokenizer\.json is a Git LFS pointer"),
+    "missing tensor": (in_tensors(lambda t: t.pop(NORM)), f"{NORM} is missing"),
+    "missing head": (
+        in_tensors(lambda t: t.pop("language_model.lm_head.weight")),
+        "lm_head.weight is missing",
+    ),
+    "unexpected tensor": (
+        in_tensors(lambda t: t.update(extra=torch.ones(1))),
+        "extra in .* is unexpected",
+    ),
+    "misshapen tensor": (
+        in_tensors(lambda t: t.update({BIAS: torch.zeros(3)})),
+        rf"{BIAS} .* \(3,\), but config.json implies \(128,\)",
+    ),
+    "non-finite tensor": (
+        in_tensors(lambda t: t[TABLE][200, 7].fill_(torch.nan)),
+        f"{TABLE} in model.safetensors has (1 )?non-finite",
+    ),
+    "small table": (in_llm_config(vocab_size=280), "280"),
+    "no stop token": (without_stop_tokens, "has no stop token"),
+    "AWQ": (in_llm_config(quantization_config={"quant_method": "awq"}), "quantized with AWQ"),
+    "MoE": (in_llm_config(architectures=["Qwen3MoeForCausalLM"]), r"Qwen3MoeForCausalLM .*\(MoE\)"),
+}
+ONLY_AT_START = {
+    "other model": (in_config(lambda config: config.update(model_type="bert")), "type 'bert'"),
+    "other backbone": (in_llm_config(architectures=["GemmaForCausalLM"]), "backbone is 'gemma'"),
+    "other rope": (in_llm_config(rope_scaling={"type": "new"}), "rope type is 'new'"),
+    "other template": (in_config(lambda config: config.update(template="x")), "template is 'x'"),
+    "unmerged": (in_config(lambda config: config.update(use_llm_lora=16)), "unmerged LoRA"),
+    "wrong type": (in_llm_config(num_attention_heads="14"), "wrong type"),
+    "broken template": (writing("chat_template.jinja", b"image {% if"), "chat template"),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE | ONLY_AT_START)
+def test_at_start(copy, name):
+    damage, message = (DAMAGE | ONLY_AT_START)[name]
+    damage(copy)
     with pytest.raises(StartupError, match=message):
         Pipeline(copy)
 
 
-def test_a_truncated_file_is_named(copy):
-    path = copy / "model.safetensors"
-    path.write_bytes(path.read_bytes()[:-1])
-    with pytest.raises(StartupError, match=r"cannot read .*model\.safetensors"):
-        Checkpoint(copy)
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["missing tensor", "unexpected tensor", "misshapen tensor", "no stop token"],
+        ["non-finite tensor", "LFS tokenizer"],
+        ["AWQ"],
+    ],
+    ids=", ".join,
+)
+def test_check_lists_every_problem(copy, names):
+    for name in names:
+        DAMAGE[name][0](copy)
+    result = tilewire("check", copy)
+    assert result.returncode == 1
+    assert [name for name in names if not re.search(DAMAGE[name][1], result.stdout)] == []
 
 
-def test_another_kind_of_model_is_refused_by_name(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert"}))
-    with pytest.raises(StartupError, match="type 'bert'"):
-        describe(tmp_path)
+@pytest.mark.parametrize("rows", [280, 9000])
+def test_a_tokenizer_that_does_not_fit_the_table(copy, rows):
+    in_llm_config(vocab_size=rows)(copy)
+    with pytest.raises(StartupError, match=f"does not fit the embedding table's {rows:,} rows"):
+        Pipeline(copy, load_format="dummy")
+
+
+def test_check_finds_a_flipped_bit_by_the_hubs_hash(copy):
+    path, notes = copy / "model.safetensors", copy / ".cache/huggingface/download"
+    notes.mkdir(parents=True)
+    known = hashlib.sha256(content := path.read_bytes()).hexdigest()
+    (notes / "model.safetensors.metadata").write_text(f"{'0' * 40}\n{known}\n1.0\n")
+    result = tilewire("check", copy)
+    assert (result.returncode, "1 files match the hub" in result.stdout) == (0, True)
+    path.write_bytes(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])
+    result = tilewire("check", copy)
+    assert (result.returncode, f"but the hub's is {known}" in result.stdout) == (1, True)
+
+
+def test_configs_may_have_a_byte_order_mark_and_crlf(copy, internvl):
+    path = copy / "config.json"
+    path.write_text(path.read_text().replace(",", ",\r\n"), encoding="utf-8-sig")
+    assert describe(copy) == describe(internvl.original)
+
+
+@pytest.mark.parametrize(("poisoned", "spared"), [(NORM, "encoder"), (BIAS, "decoder")])
+def test_each_tier_reads_only_its_own_weights(copy, poisoned, spared):
+    rewrite(copy, lambda tensors: tensors[poisoned].fill_(torch.inf))
+    loaders = {"encoder": lambda model: Runner(model, "float32", "cpu"), "decoder": load_rank}
+    loaders.pop(spared)(model := open_model(str(copy)))
+    with pytest.raises(StartupError, match=poisoned):
+        loaders.popitem()[1](model)
+
+
+@pytest.mark.parametrize(("name", "same"), [(NORM, (True, False)), (BIAS, (False, True))])
+def test_a_fine_tune_changes_the_fingerprint_of_its_part(copy, internvl, name, same):
+    rewrite(copy, lambda tensors: tensors[name].mul_(1.01))
+    ours, theirs = (open_model(str(f)).checkpoint.fingerprints() for f in (internvl.original, copy))
+    assert (ours.vision == theirs.vision, ours.language == theirs.language) == same
+
+
+def test_a_replica_that_fails_its_self_test_never_serves(copy):
+    rewrite(copy, lambda tensors: tensors[NORM].mul_(1e6))
+    result = tilewire("serve", copy, *FREE_PORTS, "--dtype=float16")
+    assert result.returncode == 1
+    assert re.search("self-test failed: the decoder .* --dtype bfloat16", result.stderr)
+    assert "HTTP on" not in result.stderr
+
+
+def test_overflow_in_float16_names_the_tier_and_suggests_bfloat16(copy, internvl):
+    def amplify(tensors):
+        tensors[TABLE][internvl.tokenizer.encode("~")] *= 1e5
+        # Grey, which the self-test shows, gives nothing through this filter; an edge does.
+        filters = tensors["vision_model.embeddings.patch_embedding.weight"]
+        filters[0, 0, 0, 0], filters[0, 0, -1, -1] = 6e4, -6e4
+
+    rewrite(copy, amplify)
+    with serve(copy, "--tp=2", dtype="float16") as service:
+        for chat, tier in (ask("~"), "decoder"), (ask(CAT), "encoder"):
+            with pytest.raises(
+                RequestError, match=f"the {tier} .*float16.* --dtype bfloat16"
+            ) as caught:
+                service.generate(chat)
+            assert caught.value.reason is Reason.NON_FINITE
+        assert len(tokens(service.generate(CHATS["no image"]))) == 32
+    pipeline = Pipeline(copy, "bfloat16")
+    assert pipeline.forced_logits(pipeline.prepare(ask(CAT, "~")), [0]).isfinite().all()
+
+
+def test_rows_that_pad_the_table_are_never_sampled(copy, internvl):
+    def pad(tensors):
+        for name in TABLE, "language_model.lm_head.weight":
+            tensors[name] = torch.cat([tensors[name], 50 * tensors[name][:40]])
+
+    rewrite(copy, pad)
+    in_llm_config(vocab_size=len(internvl.tokenizer) + 40)(copy)
+    with serve(copy, "--encoders=0") as service:
+        assert (
+            tokens(service.generate(CHATS["no image"])) == internvl.answer(CHATS["no image"]).tokens
+        )
+
+
+def test_dummy_weights_need_only_a_config_and_are_the_same_at_any_size(internvl, tmp_path):
+    shutil.copy(internvl.original / "config.json", tmp_path)
+    flags = [
+        "--load-format=dummy",
+        "--image",
+        PHOTOS / "rocket.jpg",
+        "--max-tokens=8",
+        "--dtype=float32",
+    ]
+    one, two = (tilewire("run", tmp_path, "Hi", *flags, "--tp", size) for size in (1, 2))
+    assert (one.returncode, two.stdout) == (0, one.stdout)
+    assert "cut off at 8 tokens" in one.stderr

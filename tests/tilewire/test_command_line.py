@@ -3,24 +3,20 @@ import signal
 import socket
 
 import click
-import psutil
 import pytest
 
 from tests.support.chats import CHATS, PHOTOS, QUESTION
-from tests.support.processes import FREE_PORTS, serve, started, tilewire, tokens, wait_until
+from tests.support.processes import (
+    FREE_PORTS,
+    assert_all_end,
+    serve,
+    started,
+    tilewire,
+    tokens,
+    wait_until,
+)
 from tilewire.cli.flags import flag
 from tilewire.cli.main import main
-
-
-def assert_all_end(processes):
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    assert len(processes) >= 3
-    wait_until(lambda: all(map(ended, processes)), "the tiers to end")
 
 
 def test_run_prints_the_answer_alone_on_stdout(tiny, reference):
@@ -55,17 +51,17 @@ def test_ctrl_c_leaves_no_process_behind(tiny, reference):
         assert [*map(tokens, responses)] == [reference.answer(c).tokens for c in CHATS.values()]
         tiers = service.process.descendants()
         with_torch = [any("libtorch" in m.path for m in tier.memory_maps()) for tier in tiers]
-        assert with_torch == ["gateway" not in tier.cmdline() for tier in tiers]
+        assert with_torch == [bool({"encoder", "--as-rank"} & {*tier.cmdline()}) for tier in tiers]
 
         service.process.popen.send_signal(signal.SIGINT)
         assert service.process.popen.wait(30) == 0
-        assert (len(tiers), [tier for tier in tiers if tier.is_running()]) == (5, [])
+        assert (len(tiers), [tier for tier in tiers if tier.is_running()]) == (7, [])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_tiers_end_with_a_supervisor_that_is_stopped_while_they_load(tiny, number):
     with started("serve", tiny, *FREE_PORTS) as process:
-        wait_until(lambda: len(process.descendants()) == 3, "the tiers to start")
+        wait_until(lambda: len(process.descendants()) == 4, "the tiers to start")
         tiers = process.descendants()
         process.popen.send_signal(number)
         assert_all_end(tiers)
@@ -95,7 +91,7 @@ def test_every_flag_has_a_variable():
         for option in command.params
         if isinstance(option, click.Option) and not option.hidden
     ]
-    assert [o.envvar for o in options] == [f"TILEWIRE_{o.name.upper()}" for o in options]
+    assert [o.envvar[0] for o in options] == [f"TILEWIRE_{o.name.upper()}" for o in options]
 
 
 @pytest.mark.parametrize(("text", "size"), [("512", 512), ("1.5KiB", 1536), ("2 GB", 2 * 10**9)])

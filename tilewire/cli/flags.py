@@ -57,10 +57,31 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "Seconds a request may take.",
     ),
     "dtype": (
-        click.Choice(["auto", "float32", "bfloat16"]),
+        click.Choice(["auto", "float32", "bfloat16", "float16"]),
         "auto",
-        "What to compute in. auto is bfloat16 where the CPU has instructions for it.",
+        "What to compute in. auto is bfloat16, unless a CPU has no instructions for it.",
     ),
+    "device": (
+        str,
+        "auto",
+        "A torch device type, such as cpu, cuda or npu. auto prefers an accelerator.",
+    ),
+    "lora": (
+        click.Path(exists=True, file_okay=False, path_type=Path),
+        None,
+        "A PEFT adapter's folder, merged into the weights at load.",
+    ),
+    "load_format": (
+        click.Choice(["auto", "safetensors", "dummy"]),
+        "auto",
+        "dummy gives random weights from the config alone, for benchmarks.",
+    ),
+    "tensor_parallel_size": (_COUNT, 1, "How many ranks share a decoder's model."),
+    "step_timeout": (click.FloatRange(2), 120, "Seconds a step may take before its decoder exits."),
+    "nnodes": (_COUNT, 1, "How many machines a decoder's ranks are spread over."),
+    "node_rank": (click.IntRange(0), 0, "Which of those machines this is. Number 0 serves."),
+    "master_addr": (str, "127.0.0.1", "Where those machines meet: machine 0's address."),
+    "master_port": (_PORT, 29500, "The port that they meet on."),
     "max_batch_tiles": (
         _COUNT,
         None,
@@ -94,6 +115,12 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     ),
     "max_tokens": (_COUNT, None, "The longest answer. By default, what the context has room for."),
 }
+_SHORT_NAMES = {"tensor_parallel_size": ["--tp", "-tp"]}
+_TORCHRUN_VARIABLES = {"master_addr": ["MASTER_ADDR"], "master_port": ["MASTER_PORT"]}
+# vLLM needs it for InternVL, so people's commands have it. No checkpoint's code is ever run.
+TRUST_REMOTE_CODE = click.Option(
+    ["--trust-remote-code"], is_flag=True, expose_value=False, hidden=True
+)
 
 
 def flag(name: str, **overrides: Any) -> click.Option:
@@ -103,10 +130,10 @@ def flag(name: str, **overrides: Any) -> click.Option:
         "default": default,
         "multiple": default == (),
         "help": text,
-        "envvar": f"TILEWIRE_{name.upper()}",
+        "envvar": [f"TILEWIRE_{name.upper()}", *_TORCHRUN_VARIABLES.get(name, [])],
         "show_default": True,
     }
-    return click.Option([_spelling(name)], **settings | overrides)
+    return click.Option([_spelling(name), *_SHORT_NAMES.get(name, [])], **settings | overrides)
 
 
 def flag_names(*settings: type) -> list[str]:

@@ -2,18 +2,29 @@
 
 import asyncio
 import signal
+import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tilewire.cli import run as one_answer
-from tilewire.cli.flags import flag, flag_names
+from tilewire.cli.check import check as check_model
+from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, flag_names
 from tilewire.cli.process import run_process
 from tilewire.cli.supervisor import supervise
 from tilewire.cli.tiers import TIERS
 from tilewire.settings import DecoderSettings, EncoderSettings, GatewaySettings
 
-_SET_BY_THE_SUPERVISOR = {"encoder", "decoder", "grpc_socket"}
+_SET_BY_THE_SUPERVISOR = {
+    "encoder",
+    "decoder",
+    "grpc_socket",
+    "nnodes",
+    "node_rank",
+    "master_addr",
+    "master_port",
+}
 _SERVE_FLAGS = [
     name
     for name in [
@@ -23,7 +34,18 @@ _SERVE_FLAGS = [
     ]
     if name not in _SET_BY_THE_SUPERVISOR
 ]
-_RUN_FLAGS = ["image", "max_tokens", "max_dynamic_patch", "dtype", "max_model_len"]
+_RUN_FLAGS = [
+    "image",
+    "max_tokens",
+    "max_dynamic_patch",
+    "dtype",
+    "device",
+    "max_model_len",
+    "tensor_parallel_size",
+    "step_timeout",
+    "lora",
+    "load_format",
+]
 
 
 @click.group(commands=TIERS, context_settings={"help_option_names": ["-h", "--help"]})
@@ -36,7 +58,7 @@ def main() -> None:
     """
 
 
-@main.command(params=[flag(name) for name in [*_RUN_FLAGS, "log_level"]])
+@main.command(params=[*map(flag, [*_RUN_FLAGS, "log_level"]), TRUST_REMOTE_CODE])
 @click.argument("model")
 @click.argument("prompt")
 def run(**values: Any) -> None:
@@ -45,9 +67,16 @@ def run(**values: Any) -> None:
     run_process("tilewire", answer, values["log_level"], status_if_stopped=128 + signal.SIGINT)
 
 
-@main.command(params=[flag(name) for name in [*_SERVE_FLAGS, "log_level"]])
+@main.command(params=[*map(flag, [*_SERVE_FLAGS, "log_level"]), TRUST_REMOTE_CODE])
 @click.argument("model")
 def serve(model: str, **values: Any) -> None:
     """Run all tiers on this machine, until Ctrl-C."""
     tiers = supervise(model, values, lambda _address: asyncio.Future())
     run_process("tilewire", tiers, values["log_level"])
+
+
+@main.command(params=[flag("lora"), TRUST_REMOTE_CODE])
+@click.argument("model")
+def check(model: str, lora: Path | None) -> None:
+    """Say whether a checkpoint is whole and usable."""
+    sys.exit(0 if check_model(model, lora) else 1)

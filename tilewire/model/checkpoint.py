@@ -1,76 +1,112 @@
-"""Which tensors a checkpoint holds and where, known from its headers alone."""
+"""A model's stored tensors, held against its description before any of them is read."""
 
-import json
-import os
-from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
-
-from safetensors import SafetensorError, safe_open
+from typing import Literal
 
 from tilewire.errors import StartupError
+from tilewire.floats import EXPONENTS
 from tilewire.internal.v1.replica_pb2 import Fingerprints
+from tilewire.model.adapter import Adapter, LowRank
 from tilewire.model.description import Description
 from tilewire.model.files import read_json
+from tilewire.model.shards import StoredTensor, list_tensors
+from tilewire.model.tensors import Sources, language_sources, vision_sources
 from tilewire.tiles import digest
 
-_SAMPLES, _SAMPLE_BYTES = 4, 4096
+Part = Literal["vision", "language"]
 
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    path: Path
-    shape: tuple[int, ...]
-    offset: int
-    size: int
+_DERIVED = ("rotary_emb.inv_freq", ".position_ids")  # buffers that older code saved
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
-        shards = (
-            read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
-        )
-        self.tensors = {
-            tensor.name: tensor for shard in sorted(set(shards)) for tensor in _list(folder / shard)
+    """Without a folder it stores nothing, and its weights are random."""
+
+    def __init__(
+        self, description: Description, folder: Path | None, lora: Path | None = None
+    ) -> None:
+        self._description = description
+        self.is_dummy = folder is None
+        stored = _list_shards(folder) if folder else []
+        self.tensors = {self._usual(tensor.name): tensor for tensor in stored}
+        self.sources: dict[Part, Sources] = {
+            "vision": vision_sources(description),
+            "language": language_sources(description.language, self.tensors),
         }
+        self._shapes = {s.name: s.shape for part in self.sources.values() for s in part.values()}
+        self.updates: dict[str, LowRank] = {}
+        if lora:
+            adapter = Adapter(lora, self._find)
+            self.tensors |= adapter.replacements
+            self.updates = adapter.updates
+        if folder:
+            StartupError.raise_any(self._problems())
 
-    def part(self, prefixes: tuple[str, ...]) -> list[StoredTensor]:
-        return [tensor for name, tensor in self.tensors.items() if name.startswith(prefixes)]
-
-    def fingerprints(self, description: Description) -> Fingerprints:
+    def fingerprints(self) -> Fingerprints:
         return Fingerprints(
-            description=description.fingerprint,
-            vision=self._fingerprint(description.tower.prefixes),
-            language=self._fingerprint(description.language.prefixes),
+            description=self._description.fingerprint,
+            vision=self._fingerprint("vision"),
+            language=self._fingerprint("language"),
         )
 
-    def _fingerprint(self, prefixes: tuple[str, ...]) -> str:
-        """Samples every tensor: training moves all of a tensor's values, and this takes no time."""
-        hashes = []
-        for path, tensors in groupby(self.part(prefixes), key=lambda tensor: tensor.path):
-            with path.open("rb") as file:
-                for tensor in tensors:
-                    length = min(_SAMPLE_BYTES, tensor.size)
-                    stride = (tensor.size - length) // (_SAMPLES - 1)
-                    starts = (tensor.offset + sample * stride for sample in range(_SAMPLES))
-                    samples = (os.pread(file.fileno(), length, start) for start in starts)
-                    hashes.append(digest(tensor.name, *tensor.shape, *samples))
-        return digest(*sorted(hashes)).hex()[:16]
+    def _usual(self, name: str) -> str:
+        for alias, usual in self._description.aliases.items():
+            if name.startswith(alias):
+                return usual + name.removeprefix(alias)
+        return name
+
+    def _find(self, name: str) -> str | None:
+        # The second is for an adapter that was trained on the language model alone.
+        return next(
+            (n for n in (self._usual(name), f"language_model.{name}") if n in self._shapes), None
+        )
+
+    def _problems(self) -> list[str]:
+        problems = []
+        same_model = "check that both come from the same model"
+        for name, shape in self._shapes.items():
+            tensor, update = self.tensors.get(name), self.updates.get(name)
+            if tensor is None:
+                problems.append(f"the tensor {name} is missing; download the weights again")
+            elif tensor.shape != shape:
+                problems.append(
+                    f"{tensor} has the shape {tensor.shape}, but config.json implies {shape}; "
+                    f"{same_model}"
+                )
+            elif tensor.dtype not in EXPONENTS:
+                problems.append(f"{tensor} is stored as {tensor.dtype}; use unquantized weights")
+            elif update and update.shape != shape:
+                problems.append(
+                    f"the adapter gives {name} the shape {update.shape}, but it has {shape}; "
+                    f"{same_model}"
+                )
+        return problems + [
+            f"{tensor} is unexpected, as config.json has no place for it; {same_model}"
+            for name, tensor in self.tensors.items()
+            if name not in self._shapes and not name.endswith(_DERIVED)
+        ]
+
+    def _fingerprint(self, part: Part) -> str:
+        hashes = [digest(part, self._description.fingerprint)] if self.is_dummy else []
+        for name in sorted({source.name for source in self.sources[part].values()}):
+            if tensor := self.tensors.get(name):
+                hashes.append(digest(name, tensor.sample()))
+            if update := self.updates.get(name):
+                hashes.append(digest(update.down.sample(), update.up.sample(), repr(update.scale)))
+        return digest(*hashes).hex()[:16]
 
 
-def _list(path: Path) -> list[StoredTensor]:
-    try:
-        safe_open(path, "numpy")  # checks the header against the file, but keeps offsets to itself
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot read {path} ({error}); download it again") from error
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
-    header.pop("__metadata__", None)
-    return [
-        StoredTensor(name, path, tuple(entry["shape"]), data_start + start, end - start)
-        for name, entry in header.items()
-        for start, end in [entry["data_offsets"]]
-    ]
+def _list_shards(folder: Path) -> list[StoredTensor]:
+    index = folder / "model.safetensors.index.json"
+    shards = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
+    if not shards and not (folder / "model.safetensors").exists() and any(folder.glob("*.bin")):
+        raise StartupError(
+            f"{folder} has only .bin weights, which are pickles; save them as safetensors"
+        )
+    tensors, problems = [], []
+    for shard in sorted(shards or {"model.safetensors"}):
+        try:
+            tensors += list_tensors(folder / shard)
+        except StartupError as error:
+            problems.append(str(error))
+    StartupError.raise_any(problems)
+    return tensors

@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewire.errors import StartupError
 
+_LFS_POINTER = b"version https://git-lfs"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
@@ -29,15 +30,36 @@ def locate(model: str, *, weights: bool) -> Path:
         ) from error
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise StartupError(
+                f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`"
+            )
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path} as UTF-8 ({error}); copy it again") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path} ({error}); copy the model again") from error
+        raise StartupError(f"cannot read {path} as JSON ({error}); copy it again") from error
     if not isinstance(content, dict):
-        raise StartupError(f"{path} is not a JSON object; copy the model again")
+        raise StartupError(f"{path} is not a JSON object; copy it again")
     return content
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def read_image_processor(folder: Path) -> dict[str, Any]:
+    """Newer transformers nests it in the processor's config."""
+    nested = read_optional_json(folder / "processor_config.json").get("image_processor")
+    return nested or read_optional_json(folder / "preprocessor_config.json")

@@ -33,10 +33,12 @@ class Request:
         tiles: Sequence[Tile] = (),
         salt: bytes = b"",
         generated: Sequence[int] = (),
+        vocabulary: int | None = None,
     ) -> None:
         self.tokens = [*prompt, *generated]
         self.prompt_length = len(prompt)
         self.sampling = sampling
+        self.vocabulary = vocabulary  # ids from here on only pad the model's table
         self.tiles = tiles  # in prompt order
 
         self.arrival = 0

@@ -9,12 +9,12 @@ from tilewire_decoder.scheduling.request import Request
 
 @dataclass(frozen=True, slots=True)
 class Inlay:
-    """Rows `first` to `end` of a tile's embeddings, which go `offset` tokens into a chunk."""
+    """Some rows of a tile's embeddings, from `first` on, which go `offset` tokens into a chunk."""
 
     offset: int
     embeddings: Any
     first: int
-    end: int
+    rows: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +40,7 @@ class Chunk:
             if tile.offset >= end:
                 break
             low, high = max(start, tile.offset), min(end, tile.end)
-            inlays.append(
-                Inlay(low - start, request.arrived[index], low - tile.offset, high - tile.offset)
-            )
+            inlays.append(Inlay(low - start, request.arrived[index], low - tile.offset, high - low))
         return cls(request, start, end, request.blocks, inlays, end == len(request.tokens))
 
 

@@ -14,10 +14,10 @@ extern "C" {
 
 Index tilewire_lanes() { return LANES; }
 
-void tilewire_linear(const float* x, const void* weights, const float* bias, const float* residual,
-                     float* out, Index rows, Index depth, Index columns, Activation activation,
-                     Index bfloat16) {
-  const LinearCall call{x, bias, residual, out, rows, depth, columns, activation};
+void tilewire_linear(const float* x, const void* weights, const float* bias, const float* scale,
+                     const float* residual, float* out, Index rows, Index depth, Index columns,
+                     Activation activation, Index bfloat16) {
+  const LinearCall call{x, bias, scale, residual, out, rows, depth, columns, activation};
   if (bfloat16)
     linear(call, static_cast<const PairedBfloat16*>(weights));
   else

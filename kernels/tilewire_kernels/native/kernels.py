@@ -1,6 +1,7 @@
 """The tuned CPU form of each operation."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,14 +9,35 @@ from torch import Tensor
 from tilewire_kernels.native.library import NativeLibrary
 from tilewire_kernels.onednn import OneDnnKernels, has_bfloat16_instructions
 from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
-from tilewire_kernels.reference import Activation, Linear
+from tilewire_kernels.reference import Activation, HeadNorms, Linear
 
-_ACTIVATION_CODES = {None: 0, "gelu_tanh": 1, "silu_gate": 2}
+_ACTIVATION_CODES = {None: 0, "gelu_tanh": 1, "silu_gate": 2, "gelu": 3}
 _MAX_HEAD_DIM = 256
 
 
 def _address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def _pack(parts: Sequence[Tensor], lanes: int) -> Tensor:
+    """Panels of 2 * lanes output columns: from one matrix, or half each from a gate and its values.
+
+    It copies straight into place, since the largest matrix sets a rank's peak memory.
+    """
+    (columns, depth), halves = parts[0].shape, 2 // len(parts)
+    whole, rest = divmod(columns, halves * lanes)
+    if parts[0].dtype == torch.bfloat16:
+        packed = torch.zeros(whole + bool(rest), depth, lanes, 2, dtype=torch.bfloat16)
+        panels = packed.permute(0, 3, 2, 1)  # [panels, left or right, lanes, depth]
+    else:
+        packed = torch.zeros(whole + bool(rest), depth, 2, lanes)
+        panels = packed.permute(0, 2, 3, 1)
+    for part, target in zip(parts, panels.split(halves, dim=1), strict=True):
+        target[:whole] = part[: columns - rest].reshape(whole, halves, lanes, depth)
+        if rest:
+            last = torch.nn.functional.pad(part[-rest:], (0, 0, 0, halves * lanes - rest))
+            target[whole] = last.reshape(halves, lanes, depth)
+    return packed
 
 
 class _PanelLinear:
@@ -27,6 +49,7 @@ class _PanelLinear:
         weight: Tensor,
         bias: Tensor | None,
         activation: Activation | None,
+        scale: Tensor | None,
     ) -> None:
         self._multiply = library.linear
         self._activation = _ACTIVATION_CODES[activation]
@@ -34,17 +57,10 @@ class _PanelLinear:
         self._depth = weight.shape[1]
         self._bfloat16 = weight.dtype == torch.bfloat16
 
+        self._scale = None if scale is None else scale.to(torch.float32, copy=True)
         parts = weight.chunk(2) if activation == "silu_gate" else (weight,)
         self._columns = len(parts[0])
-        width = 2 * library.lanes // len(parts)
-        padding = (0, 0, 0, -self._columns % width)
-        panels = torch.cat(
-            [torch.nn.functional.pad(p, padding).view(-1, width, self._depth) for p in parts], dim=1
-        ).unflatten(1, (2, library.lanes))  # [panels, left or right, lanes, depth]
-        if self._bfloat16:
-            self._weights = panels.permute(0, 3, 2, 1).contiguous()
-        else:
-            self._weights = panels.permute(0, 3, 1, 2).float().contiguous()
+        self._weights = _pack(parts, library.lanes)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if x.dtype != torch.float32:
@@ -59,6 +75,7 @@ class _PanelLinear:
             x.data_ptr(),
             self._weights.data_ptr(),
             _address(self._bias),
+            _address(self._scale),
             _address(residual),
             out.data_ptr(),
             rows,
@@ -80,13 +97,17 @@ class NativeKernels(OneDnnKernels):
         self._bfloat16 = dtype == torch.bfloat16
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        scale: Tensor | None = None,
     ) -> Linear:
         if self._bfloat16 and has_bfloat16_instructions():
-            return super().linear(weight, bias, activation)
+            return super().linear(weight, bias, activation, scale)
         if self._bfloat16:
             weight = weight.bfloat16()
-        return _PanelLinear(self._library, weight, bias, activation)
+        return _PanelLinear(self._library, weight, bias, activation, scale)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         x = x.contiguous()
@@ -97,10 +118,16 @@ class NativeKernels(OneDnnKernels):
         return out
 
     def paged_attention(
-        self, qkv: Tensor, rotation: Tensor, cache: KvCache, batch: PagedBatch
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        cache: KvCache,
+        batch: PagedBatch,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
         if not self._handles(cache.head_dim):
-            return super().paged_attention(qkv, rotation, cache, batch)
+            return super().paged_attention(qkv, rotation, cache, batch, norms)
+        self._norm_heads(qkv, cache, norms)
         return self._attend(qkv, rotation, cache, batch, causal=True)
 
     def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:

@@ -19,7 +19,7 @@ class NativeLibrary:
         self.name = name
         self.lanes: int = library.tilewire_lanes()
         self.linear = library.tilewire_linear
-        self.linear.argtypes = [_POINTER] * 5 + [_INDEX] * 5
+        self.linear.argtypes = [_POINTER] * 6 + [_INDEX] * 5
         self.rms_norm = library.tilewire_rms_norm
         self.rms_norm.argtypes = [_POINTER] * 3 + [_INDEX] * 2 + [ctypes.c_float, _INDEX]
         self.attention = library.tilewire_attention

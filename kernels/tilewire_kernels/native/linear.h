@@ -1,5 +1,5 @@
-// out = activation(x W^T + bias) + residual, in float32, from weights packed as [panels, depth,
-// PANEL]. bfloat16 weights widen exactly, in registers, so they cost half the reads and no accuracy.
+// out = activation(x W^T + bias) * scale + residual, in float32, from weights packed as
+// [panels, depth, PANEL]. bfloat16 weights widen exactly, in registers: half the reads, no loss.
 #pragma once
 
 #include <omp.h>
@@ -8,20 +8,30 @@
 
 #include "multiply.h"
 
-enum Activation : Index { IDENTITY, GELU_TANH, SILU_GATE };
+enum Activation : Index { IDENTITY, GELU_TANH, SILU_GATE, GELU };
 
 // A task's weights stay in the L2 cache while each strip of x passes them from L1.
 constexpr Index TASK_ROWS = 192, TASK_COLUMNS = 128, TASK_DEPTH = 768;
 constexpr Index WEIGHT_PREFETCH_BYTES = 4096;
 
 struct LinearCall {
-  const float *x, *bias, *residual;
+  const float *x, *bias, *scale, *residual;
   float* out;
   Index rows, depth, columns;
   Activation activation;
 };
 
 INLINE Floats gelu_tanh(Floats x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
+
+// By Abramowitz and Stegun's formula 7.1.26 for erf, which is within 1.5e-7.
+INLINE Floats gelu(Floats x) {
+  const Floats t = 1.f / (1.f + 0.231641888f * larger(x, -x));
+  Floats series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = series * t + term;
+  const Floats tail = 0.5f * t * series * power_of_two(x * x * (-0.5f * LOG2_E));
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
 
 // Turns one row of a task's sums into output. A gated panel holds LANES gates, then their values.
 INLINE void finish_row(const LinearCall& call, const float* sums, Index row, Index first_panel,
@@ -35,6 +45,8 @@ INLINE void finish_row(const LinearCall& call, const float* sums, Index row, Ind
     if (gated) value = value * sigmoid(value) * load(sums + LANES);
     if (call.bias) value += load(call.bias + column, count);
     if (call.activation == GELU_TANH) value = gelu_tanh(value);
+    if (call.activation == GELU) value = gelu(value);
+    if (call.scale) value *= load(call.scale + column, count);
     if (call.residual) value += load(call.residual + offset, count);
     store(call.out + offset, value, count);
     sums += gated ? PANEL : LANES;

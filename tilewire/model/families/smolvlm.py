@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tilewire.model.backbones import describe_language, require
-from tilewire.model.description import Description, Tower
-from tilewire.model.files import read_json, read_optional_json
+from tilewire.model.description import Chat, Description, Tower
+from tilewire.model.files import read_image_processor
 from tilewire.tiles import Size, TilePlan
 
 _FENCE = "<fake_token_around_image>"
@@ -51,7 +51,8 @@ class SmolVlmTiling:
         along = math.ceil(max(scaled) / self.tile_size)
         across = max(1, math.ceil(_short_side(scaled, along * self.tile_size) / self.tile_size))
         grid = (along, across) if scaled[0] >= scaled[1] else (across, along)
-        return TilePlan(grid, (scaled, (grid[0] * self.tile_size, grid[1] * self.tile_size)))
+        canvas = grid[0] * self.tile_size, grid[1] * self.tile_size
+        return TilePlan(grid, (scaled, canvas), thumbnail="resized")
 
     def layout(self, plan: TilePlan) -> list[str | range]:
         pieces: list[str | range] = []
@@ -75,39 +76,36 @@ def _short_side(size: Size, long_side: int) -> int:
 def describe(folder: Path, config: dict[str, Any]) -> Description:
     vision = _TOWER_DEFAULTS | config["vision_config"]
     require("tower activation", vision["hidden_act"], "gelu_pytorch_tanh")
-    processor = read_optional_json(folder / "processor_config.json").get("image_processor")
-    processor = processor or read_json(folder / "preprocessor_config.json")
-
-    tile_size, merge = vision["image_size"], config.get("scale_factor", 2)
+    processor, tile_size = read_image_processor(folder), vision["image_size"]
     require("tile size", processor["max_image_size"]["longest_edge"], tile_size)
     require("do_resize", processor.get("do_resize", True), True)
-    splits = processor.get("do_image_splitting", True)
-    longest_edge = processor["size"]["longest_edge"]
-    return Description(
-        tiling=SmolVlmTiling(
-            tile_size=tile_size,
-            rows_per_tile=(tile_size // vision["patch_size"] // merge) ** 2,
-            max_dynamic_patch=math.ceil(longest_edge / tile_size) ** 2 if splits else 1,
-            resample=processor["resample"],
-            longest_edge=longest_edge,
-        ),
-        tower=Tower(
-            family="siglip",
-            prefixes=("model.vision_model.", "model.connector."),
-            layers=vision["num_hidden_layers"],
-            width=vision["hidden_size"],
-            heads=vision["num_attention_heads"],
-            mlp_width=vision["intermediate_size"],
-            patch_size=vision["patch_size"],
-            merge=merge,
-            norm_epsilon=vision["layer_norm_eps"],
-            mean=tuple(processor["image_mean"]),
-            deviation=tuple(processor["image_std"]),
-        ),
-        language=describe_language(
-            config["text_config"],
-            body="model.text_model.",
-            head=None if config.get("tie_word_embeddings") else "lm_head.weight",
-        ),
-        image_mark="<image>",
+    tower = Tower(
+        naming="smolvlm",
+        layers=vision["num_hidden_layers"],
+        used_layers=vision["num_hidden_layers"],
+        width=vision["hidden_size"],
+        heads=vision["num_attention_heads"],
+        mlp_width=vision["intermediate_size"],
+        patch_size=vision["patch_size"],
+        trained_size=tile_size,
+        merge=config.get("scale_factor", 2),
+        activation="gelu_tanh",
+        norm_epsilon=vision["layer_norm_eps"],
+        mean=tuple(processor["image_mean"]),
+        deviation=tuple(processor["image_std"]),
     )
+    splits, longest_edge = (
+        processor.get("do_image_splitting", True),
+        processor["size"]["longest_edge"],
+    )
+    tiling = SmolVlmTiling(
+        tile_size=tile_size,
+        rows_per_tile=tower.rows_for(tile_size),
+        max_dynamic_patch=math.ceil(longest_edge / tile_size) ** 2 if splits else 1,
+        resample=processor["resample"],
+        longest_edge=longest_edge,
+    )
+    tied = bool(config.get("tie_word_embeddings"))
+    language = describe_language(config["text_config"], "model.text_model.", "lm_head.weight", tied)
+    chat = Chat(image_mark=tiling.placeholder, structure=(_FENCE, tiling.placeholder))
+    return Description(tiling, tower, language, chat)

@@ -1,0 +1,90 @@
+"""The ranks of one replica, and everything that passes between them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tilewire.errors import StartupError
+from tilewire.progress import START_SECONDS
+from tilewire.tiles import digest
+from tilewire_kernels.choice import collective_backend
+
+
+class BrokenGroupError(StartupError):
+    """A step ended half-way, so the ranks are out of step for good and the process must end."""
+
+
+class Group:
+    """Its own timeouts cover only the start. The watchdog times the steps, from outside."""
+
+    def __init__(
+        self, device: torch.device, rank: int = 0, size: int = 1, meeting: str = ""
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self.device = device
+        if size > 1:
+            timeout = timedelta(seconds=START_SECONDS)
+            backend = collective_backend(device)
+            dist.init_process_group(backend, meeting, timeout, world_size=size, rank=rank)
+            # Plans travel on the CPU, where waiting for one keeps no device busy.
+            self._control = (
+                None if backend == "gloo" else dist.new_group(timeout=timeout, backend="gloo")
+            )
+
+    @contextmanager
+    def in_step(self, number: int) -> Iterator[None]:
+        """A lone rank can fail one step and go on. A group cannot."""
+        try:
+            yield
+        except Exception as error:
+            if self.size == 1:
+                raise
+            raise BrokenGroupError(f"step {number} failed with {error!r}") from error
+
+    def agree(self, settings: str) -> None:
+        """Waits for all ranks, and refuses if any has other `settings`."""
+        if self.size > 1:
+            own = torch.tensor(list(digest(settings)), dtype=torch.uint8)
+            everyone = [torch.empty_like(own) for _ in range(self.size)]
+            dist.all_gather(everyone, own, group=self._control)
+            if others := [rank for rank, theirs in enumerate(everyone) if not theirs.equal(own)]:
+                raise StartupError(
+                    f"rank {self.rank} has {settings}, but ranks {others} differ; "
+                    "start every node with the same checkpoint and flags"
+                )
+
+    def share(self, numbers: Sequence[int] = ()) -> Sequence[int]:
+        """Returns rank 0's numbers on every rank."""
+        if self.size == 1:
+            return numbers
+        length = torch.tensor([len(numbers)])
+        dist.broadcast(length, 0, group=self._control)
+        shared = (
+            torch.tensor(numbers) if self.rank == 0 else torch.empty(int(length), dtype=torch.int64)
+        )
+        dist.broadcast(shared, 0, group=self._control)
+        return shared.tolist()
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(x)
+        return x
+
+    def join_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Every rank's columns side by side, on rank 0. The others get their own back."""
+        if self.size == 1:
+            return x
+        padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1]))
+        if self.rank:
+            dist.gather(padded, dst=0)
+            return x
+        parts = [torch.empty_like(padded) for _ in widths]
+        dist.gather(padded, parts, dst=0)
+        return torch.cat(
+            [part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1
+        )

@@ -1,1 +1,0 @@
-"""Vision towers: one module for each family."""

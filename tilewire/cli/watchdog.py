@@ -1,0 +1,120 @@
+"""`tilewire decoder`: starts this machine's ranks, and times their steps from outside.
+
+A frozen process cannot time itself, and a collective's own timeout cannot be relied on. When a
+rank dies or a step stalls, all ranks here are killed. Other machines' watchdogs then see the same.
+"""
+
+import asyncio
+import os
+import socket
+import tempfile
+import time
+from asyncio.subprocess import Process
+from pathlib import Path
+from typing import Any
+
+from tilewire.cli.children import how_it_ended, spawn, stop, until_one_ends
+from tilewire.cli.flags import command_line, flag_names
+from tilewire.errors import StartupError
+from tilewire.model.opening import open_model
+from tilewire.progress import START_SECONDS, Progress
+from tilewire.settings import DecoderSettings
+from tilewire.sharding import plan_shards
+
+_POLL_SECONDS = 0.1
+_TORCHRUN = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
+
+
+async def watch_group(values: dict[str, Any], log_level: str) -> None:
+    settings = DecoderSettings(**values)
+    opened = await asyncio.to_thread(
+        open_model, settings.model, settings.load_format, settings.lora
+    )
+    size, places = _places(settings)
+    plan_shards(opened.description.language, size)  # refuses a size that cannot work
+    flags = command_line(
+        values | {"tensor_parallel_size": size, "log_level": log_level},
+        [*flag_names(DecoderSettings), "log_level"],
+    )
+
+    ranks: dict[int, Process] = {}
+    with tempfile.TemporaryDirectory(prefix="tilewire-") as folder:
+        environment, meeting = dict(os.environ), "env://"
+        if size > 1:
+            environment.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // len(places))))
+        if len(places) == size:  # all here: they meet through a file, and listen only on loopback
+            meeting = Path(folder, "meeting").as_uri()
+            environment["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+            environment.setdefault("NCCL_SOCKET_IFNAME", socket.if_indextoname(1))
+        else:
+            environment |= {
+                "MASTER_ADDR": settings.master_addr,
+                "MASTER_PORT": str(settings.master_port),
+            }
+
+        progress = {rank: Progress(Path(folder, str(rank))) for rank in places}
+        try:
+            for rank, local_rank in places.items():
+                own = [
+                    "--as-rank",
+                    str(rank),
+                    str(local_rank),
+                    meeting,
+                    str(Path(folder, str(rank))),
+                ]
+                ranks[rank] = await spawn(
+                    "decoder", str(opened.folder.absolute()), *flags, *own, environment=environment
+                )
+            deaths = (_death(rank, child, progress[rank]) for rank, child in ranks.items())
+            await until_one_ends(_stall(progress, settings.step_timeout), *deaths)
+        finally:
+            await stop(ranks.values(), gently=False)  # a frozen rank heeds nothing gentler
+
+
+def _places(settings: DecoderSettings) -> tuple[int, dict[int, int]]:
+    """The group's size, and the local rank of each rank that runs here."""
+    size, nodes = settings.tensor_parallel_size, settings.nnodes
+    if os.environ.keys() >= _TORCHRUN:  # which starts this command once for each rank
+        world = int(os.environ["WORLD_SIZE"])
+        if size not in (1, world):
+            raise StartupError(
+                f"--tensor-parallel-size is {size}, but torchrun started {world} ranks"
+            )
+        return world, {int(os.environ["RANK"]): int(os.environ["LOCAL_RANK"])}
+    if size % nodes or settings.node_rank >= nodes:
+        raise StartupError(
+            f"--nnodes {nodes} must divide --tensor-parallel-size {size}, and be more than "
+            f"--node-rank {settings.node_rank}"
+        )
+    each = size // nodes
+    return size, {settings.node_rank * each + local: local for local in range(each)}
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+async def _death(rank: int, child: Process, progress: Progress) -> None:
+    ending = how_it_ended(await child.wait())
+    when = f"in step {progress.step}" if progress.step else "while starting"
+    raise StartupError(f"rank {rank} {ending} {when}")
+
+
+async def _stall(progress: dict[int, Progress], step_seconds: float) -> None:
+    seen = {rank: (0, time.monotonic()) for rank in progress}
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        now, steps = time.monotonic(), {rank: each.step for rank, each in progress.items()}
+        for rank, step in steps.items():
+            if step != seen[rank][0]:
+                seen[rank] = step, now
+            elif not step and now - seen[rank][1] > START_SECONDS:
+                raise StartupError(f"rank {rank} did not start within {START_SECONDS} s")
+            elif step and now - seen[rank][1] > step_seconds:
+                latest = max(steps.values())
+                behind = [rank for rank, step in steps.items() if step < latest]
+                raise StartupError(
+                    f"step {latest} did not end within {step_seconds:g} s"
+                    f"{f' (ranks {behind} never began it)' if behind else ''}, so the group stops; "
+                    "if steps are only slow, raise --step-timeout or lower --max-num-batched-tokens"
+                )

@@ -13,13 +13,13 @@ from tests.support.internvl import InternVl
 from tests.support.processes import serve, tokens
 from tilewire.errors import Reason, RequestError
 
-CLIENTS = 32
-# Blocks for 1,024 tokens and room for 20 tiles, so that requests are preempted and wait.
+CLIENTS = 64
+# Blocks for 2,560 tokens and room for 80 tiles, so that requests are preempted and wait.
 FLAGS = [
     "--tp=4",
-    "--max-num-batched-tokens=128",
-    "--kv-cache-memory-bytes=512KiB",
-    "--embedding-buffer-bytes=40KiB",
+    "--max-num-batched-tokens=256",
+    "--kv-cache-memory-bytes=1280KiB",
+    "--embedding-buffer-bytes=160KiB",
 ]
 
 

@@ -44,6 +44,12 @@ def open_image(data: bytes) -> Iterator[OpenImage]:
     """Opens without decoding. Whatever Pillow raises, here or in the block, fails the request."""
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            if image.mode in ("I", "F"):
+                raise RequestError(
+                    Reason.INVALID_IMAGE,
+                    "its samples are signed, 32-bit or floating-point, so the file does not say "
+                    "which value is white; save it with 8 or 16 unsigned bits",
+                )
             if image.width * image.height > MAX_PIXELS:
                 raise RequestError(
                     Reason.INVALID_IMAGE,

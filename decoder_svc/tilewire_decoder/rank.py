@@ -1,6 +1,7 @@
 """What every rank does: hold a shard and its KV cache, and compute the plans that it is given."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from itertools import count
 
@@ -45,6 +46,8 @@ class Rank:
         head_bytes = 2 * spec.layers * spec.head_dim * BLOCK_SIZE * kernels.dtype.itemsize
         block_bytes = head_bytes * max(len(shard.kv_heads) for shard in shards)
         self.blocks = _count_blocks(block_bytes, self.max_model_len, settings)
+        if group.device.type == "cpu" and settings.kv_cache_memory_bytes:
+            _require_memory(settings.kv_cache_memory_bytes)
         self._on_step = on_step
 
         if group.rank == 0:
@@ -97,6 +100,14 @@ def _max_model_len(spec: Language, settings: DecoderSettings) -> int:
             f"{spec.max_positions:,} tokens; lower it"
         )
     return length
+
+
+def _require_memory(cache_bytes: int) -> None:
+    """The system grants any amount at first, and ends the process once the cache has filled."""
+    if cache_bytes > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise StartupError(
+            f"--kv-cache-memory-bytes is {cache_bytes:,}, but this machine has {memory:,}; lower it"
+        )
 
 
 def _count_blocks(block_bytes: int, max_model_len: int, settings: DecoderSettings) -> int:

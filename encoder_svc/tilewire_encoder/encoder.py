@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,6 +17,8 @@ from tilewire_encoder.staging import Staging
 
 # A decoded photo is tens of megabytes, so only a few are decoded ahead of the tower.
 _MIN_DECODED_IMAGES = 4
+# Larger ones take up to a gigabyte while they are decoded, so they take turns.
+_LARGE_PIXELS = 13_000_000
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Encoder:
         self._batcher = batcher
         self._encodes: dict[bytes, _Encode] = {}
         self._decoded_images = asyncio.Semaphore(max(_MIN_DECODED_IMAGES, 2 * batch_tiles))
+        self._large_decodes = ThreadPoolExecutor(1)
         self._feeds: set[asyncio.Task[None]] = set()
 
     @property
@@ -89,8 +93,9 @@ class Encoder:
                 return
             grid = image.grid.width, image.grid.height
             try:
-                pixels = await asyncio.to_thread(
-                    cut_tiles, image.data, self._tiling, image.max_dynamic_patch, grid
+                pixels = await asyncio.get_running_loop().run_in_executor(
+                    self._large_decodes if image.pixels > _LARGE_PIXELS else None,
+                    partial(cut_tiles, image.data, self._tiling, image.max_dynamic_patch, grid),
                 )
                 if (last := max(results)) >= len(pixels):
                     raise RequestError(

@@ -10,6 +10,8 @@ from tilewire.tiles import Size, Tiling
 
 Pixels = NDArray[np.uint8]  # [tile_size, tile_size, 3]
 
+_BAND_ROWS = 256
+
 
 def cut_tiles(data: bytes, tiling: Tiling, max_dynamic_patch: int, grid: Size) -> list[Pixels]:
     image = original = decode(data)
@@ -42,10 +44,23 @@ def decode(data: bytes) -> Image.Image:
         if image.mode.startswith("I;16"):
             image = _narrow(image)
         if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
+            image = _over_white(image)
+        image.load()
+    if image.mode != "RGB":
         image = image.convert("RGB")
-        return image if opened.turn is None else image.transpose(opened.turn)
+    turn = opened.turn
+    del opened  # and with it the stored pixels, before a turn makes one more copy
+    return image if turn is None else image.transpose(turn)
+
+
+def _over_white(image: Image.Image) -> Image.Image:
+    """Band by band, as the whole at once would need three more copies of the image."""
+    flat = Image.new("RGB", image.size)
+    for top in range(0, image.height, _BAND_ROWS):
+        band = image.crop((0, top, image.width, min(top + _BAND_ROWS, image.height)))
+        white = Image.new("RGBA", band.size, "white")
+        flat.paste(Image.alpha_composite(white, band.convert("RGBA")), (0, top))
+    return flat
 
 
 def _narrow(image: Image.Image) -> Image.Image:

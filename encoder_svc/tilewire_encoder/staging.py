@@ -24,6 +24,12 @@ class Staging:
     def hold(self, image: StageRequest) -> Iterator[None]:
         # Every holder's call keeps its own copy of the bytes alive, so each one counts.
         key, size = image.image_key, len(image.data)
+        if size > self._capacity_bytes:
+            raise RequestError(
+                Reason.INVALID_IMAGE,
+                f"its {size:,} bytes are more than the encoder's --max-staged-bytes of "
+                f"{self._capacity_bytes:,}; save it smaller or raise that",
+            )
         if self.used_bytes + size > self._capacity_bytes:
             raise RequestError(
                 Reason.OVERLOADED,

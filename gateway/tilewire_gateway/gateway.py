@@ -6,10 +6,11 @@ tokens that come back into text. Embeddings never pass through here.
 
 import asyncio
 import logging
+import math
 import secrets
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 
 from tilewire.errors import Reason, RequestError, quoted
 from tilewire.internal.v1.decoder_pb2 import Start
@@ -36,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_STOP_STRINGS, _MAX_STOP_LENGTH = 32, 256
 _MAX_DYNAMIC_PATCH = 256
+_CLOCK_SLACK_SECONDS = 0.05
 
 
 class Gateway:
@@ -80,9 +82,8 @@ class Gateway:
         self, request: GenerateRequest
     ) -> AsyncGenerator[GenerateStreamResponse, None]:
         """Closing the generator cancels the work in every tier."""
-        deadline = time.monotonic() + self._timeout
         self._check(request)
-        with self.router.using_decoder() as decoder:
+        with self._time_limit() as deadline, self.router.using_decoder() as decoder:
             start, images = await asyncio.to_thread(self._prepare, request, decoder.info)
             answer = Answer(
                 self._tokenizer.decode, request.sampling.stop, start.sampling.min_tokens
@@ -110,6 +111,21 @@ class Gateway:
         piece.usage.CopyFrom(usage)
         logger.debug("%r took %d + %d tokens", piece.id, usage.prompt_tokens, answer.length)
         yield piece
+
+    @contextmanager
+    def _time_limit(self) -> Iterator[float]:
+        """Yields the deadline. Whichever call it cuts off is not the one to blame."""
+        deadline = time.monotonic() + self._timeout
+        try:
+            yield deadline
+        except RequestError as error:
+            if time.monotonic() < deadline - _CLOCK_SLACK_SECONDS:
+                raise
+            raise RequestError(
+                Reason.TIMEOUT,
+                f"the request took more than {self._timeout:g} s; ask for fewer tiles or tokens, "
+                "or raise --request-timeout",
+            ) from error
 
     def _check(self, request: GenerateRequest) -> None:
         if request.model and request.model != self.model_name:
@@ -150,8 +166,8 @@ class Gateway:
             raise RequestError(
                 Reason.CONTEXT_LENGTH_EXCEEDED,
                 f"the prompt needs {len(prompt.token_ids):,} tokens and max_tokens is "
-                f"{sampling.max_tokens:,}, but the limit is {limit:,}; lower max_tokens to {room} "
-                "or raise --max-model-len",
+                f"{sampling.max_tokens:,}, but the limit is {limit:,}; lower max_tokens to {room}"
+                + self._prompts.or_raise(limit),
             )
 
         salt, vision = digest(request.cache_salt), decoder.fingerprints.vision
@@ -161,6 +177,7 @@ class Gateway:
                 data=image.data,
                 max_dynamic_patch=image.max_dynamic_patch,
                 grid=image.grid,
+                pixels=math.prod(image.size),
                 vision_fingerprint=vision,
             )
             for image in prompt.images

@@ -37,7 +37,8 @@ class _Routes:
         self._started = int(time.time())
 
     async def health(self, _request: web.Request) -> web.Response:
-        self._gateway.router.check_ready()
+        if problem := self._gateway.router.problem():
+            raise problem
         return web.json_response({"status": "ok"})
 
     async def models(self, _request: web.Request) -> web.Response:

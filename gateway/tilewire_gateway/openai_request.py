@@ -37,15 +37,29 @@ _SAMPLING_FIELDS: dict[str, Any] = {
     "stop_token_ids": list,
 }
 # Fields that change no answer, and unsupported ones at the value that turns them off.
-_IGNORED = {"user", "metadata", "store", "service_tier", "parallel_tool_calls", "name", "refusal"}
+_IGNORED = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "parallel_tool_calls",
+    "name",
+    "refusal",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+}
 _NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
+    "min_p": [0],
+    "modalities": [["text"]],
     "logprobs": [False],
     "top_logprobs": [0],
     "response_format": [{"type": "text"}],
     "tool_choice": ["none", "auto"],
     "detail": ["auto", "high"],
 }
+_HINTS = {"detail": ", and for one tile set mm_processor_kwargs.max_dynamic_patch to 1"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,12 @@ class ChatRequest:
 
 def _invalid(message: str) -> RequestError:
     return RequestError(Reason.INVALID_REQUEST, message)
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return "is not valid Unicode"
+    return "has an item of the wrong type" if isinstance(error, TypeError) else "is out of range"
 
 
 class _Object:
@@ -83,11 +103,8 @@ class _Object:
     def store(self, target: Proto, name: str, value: Any) -> None:
         try:
             target.MergeFrom(type(target)(**{name: value}))
-        except (TypeError, ValueError, OverflowError):
-            raise _invalid(
-                f"{self.path}{name} is {quoted(value)}, which is out of range, of the wrong type "
-                "or not valid Unicode"
-            ) from None
+        except (TypeError, ValueError, OverflowError) as error:
+            raise _invalid(f"{self.path}{name} is {quoted(value)}, which {_why(error)}") from None
 
     def move(self, target: Proto, name: str, kind: Any, required: bool = False) -> None:
         self.store(target, name, self.take(name, kind, required))
@@ -99,7 +116,7 @@ class _Object:
                 raise RequestError(
                     Reason.UNSUPPORTED,
                     f"{quoted(self.path + name)} is not supported with the value {quoted(value)}; "
-                    "leave it out",
+                    "leave it out" + _HINTS.get(name, ""),
                 )
 
 

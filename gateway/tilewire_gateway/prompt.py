@@ -39,6 +39,7 @@ class PromptBuilder:
         self.tokenizer = Tokenizer(folder, description, dummy)
         self._template = Template(folder, description.chat, self.tokenizer)
         self._tiling = description.tiling
+        self._max_positions = description.language.max_positions
         self._image_mark = description.chat.image_mark
         self._placeholder = self.tokenizer.special[self._tiling.placeholder]
 
@@ -116,6 +117,10 @@ class PromptBuilder:
                 f"tiles give {planned:,} rows; check the model's chat template",
             )
 
+    def or_raise(self, limit: int) -> str:
+        """The other remedy for too many tokens, where the model allows it."""
+        return " or raise --max-model-len" if limit < self._max_positions else ""
+
     def _too_long(self, prompt: Prompt, limit: int) -> RequestError:
         needed, images = len(prompt.token_ids), len(prompt.images)
         share, remedy = "", "shorten it"
@@ -126,7 +131,7 @@ class PromptBuilder:
         return RequestError(
             Reason.CONTEXT_LENGTH_EXCEEDED,
             f"the prompt needs {needed:,} tokens{share} and the answer at least 1, but the limit "
-            f"is {limit:,}; {remedy} or raise --max-model-len",
+            f"is {limit:,}; {remedy}{self.or_raise(limit)}",
         )
 
     def _budget_that_fits(self, prompt: Prompt, rows: int) -> str:
@@ -134,4 +139,4 @@ class PromptBuilder:
             tiles = sum(self._tiling.plan(image.size, budget).tiles for image in prompt.images)
             if tiles * self._tiling.rows_per_tile <= rows:
                 return f"lower max_dynamic_patch to {budget}"
-        return "shorten it, send fewer images"
+        return "shorten it or send fewer images"

@@ -15,11 +15,15 @@ class Router:
         self._decoders = decoders
         self._in_flight: Counter[Replica] = Counter()
 
-    def check_ready(self) -> None:
-        """Raises the error that a request would meet now."""
-        decoder = self.choose_decoder()
-        if self._encoders:
-            self.choose_encoder(b"", decoder.info.fingerprints.vision)
+    def problem(self) -> RequestError | None:
+        """The error that a request would meet now."""
+        try:
+            decoder = self.choose_decoder()
+            if self._encoders:
+                self.choose_encoder(b"", decoder.info.fingerprints.vision)
+        except RequestError as error:
+            return error
+        return None
 
     def choose_decoder(self) -> Replica:
         if ready := [decoder for decoder in self._decoders if not decoder.problem]:
@@ -63,5 +67,5 @@ def _none_ready(tier: str, problems: dict[str, str | None]) -> RequestError:
     causes = "; ".join(f"the one at {address} {problem}" for address, problem in problems.items())
     return RequestError(
         Reason.UNAVAILABLE,
-        f"no {tier} is ready ({causes or f'the gateway has no --{tier}'}); start one, or try again",
+        f"no {tier} is ready ({causes or 'the gateway was given none'}); start one, or try again",
     )

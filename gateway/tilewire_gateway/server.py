@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -20,7 +21,7 @@ from tilewire_gateway.routing import Router
 
 logger = logging.getLogger(__name__)
 
-_HEALTH_SECONDS = 0.1
+_HEALTH_SECONDS, _REPORT_SECONDS = 0.1, 10
 
 
 async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None]) -> None:
@@ -43,23 +44,19 @@ async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None])
             http_server(gateway, settings.host, settings.port) as http_port,
             grpc_server(address(settings.grpc_port), add_service, [name]) as (port, set_serving),
         ):
-            await _until(router, ready=True)
+            while problem := await _problem_after(router, _REPORT_SECONDS):
+                logger.info("waiting, with HTTP at %s: %s", address(http_port), problem)
             await set_serving(True)
             logger.info("ready: HTTP on http://%s, gRPC on %s", address(http_port), address(port))
             on_ready(address(http_port), address(port))
             while True:
-                for ready in (False, True):
-                    await _until(router, ready)
-                    await set_serving(ready)
+                await asyncio.sleep(_HEALTH_SECONDS)
+                await set_serving(router.problem() is None)
 
 
-async def _until(router: Router, ready: bool) -> None:
-    while True:
-        try:
-            router.check_ready()
-            is_ready = True
-        except RequestError:
-            is_ready = False
-        if is_ready == ready:
-            return
+async def _problem_after(router: Router, seconds: float) -> RequestError | None:
+    """Returns early, with None, once a request could be served."""
+    deadline = time.monotonic() + seconds
+    while (problem := router.problem()) and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(_HEALTH_SECONDS)
+    return problem

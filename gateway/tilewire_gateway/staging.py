@@ -34,8 +34,8 @@ class StagedImages:
 
     async def stage(self, index: int, unreachable: str = "") -> str:
         self._unreachable.add(unreachable)
-        image = self._images[index]
-        while True:  # ends at the latest when an encoder fails a second time
+        image, tried = self._images[index], set()
+        while True:  # ends at the latest when an encoder fails this image a second time
             encoder = self._router.choose_encoder(
                 image.image_key, image.vision_fingerprint, self._unreachable
             )
@@ -49,9 +49,10 @@ class StagedImages:
                     await self._calls[index].read()
                 return name
             except RequestError as error:
-                if error.reason is not Reason.UNAVAILABLE or name in self._unreachable:
+                if error.reason is not Reason.UNAVAILABLE or name in tried:
                     raise error.about_image(index) from error
                 self._unreachable.add(name)
+                tried.add(name)
 
     def release(self) -> None:
         while self._calls:

@@ -138,7 +138,9 @@ async def test_a_pull_for_what_is_not_staged_fails_and_holds_nothing(tiny, key, 
         assert (caught.value.reason, r.encoder.pending_tiles) == (reason, 0)
 
 
-async def test_staging_is_bounded(tiny):
+@pytest.mark.parametrize(("extra", "reason"), [(0, Reason.OVERLOADED), (1, Reason.INVALID_IMAGE)])
+async def test_staging_is_bounded_and_says_whether_a_retry_can_help(tiny, extra, reason):
     async with rig(tiny) as r:
-        with pytest.raises(RequestError, match="max-staged-bytes"):
-            r.staging.hold(staged(b"big", bytes(1 << 20))).__enter__()
+        with pytest.raises(RequestError, match="max-staged-bytes") as caught:
+            r.staging.hold(staged(b"big", bytes((1 << 20) + extra))).__enter__()
+        assert caught.value.reason is reason

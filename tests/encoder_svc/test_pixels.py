@@ -78,6 +78,19 @@ def test_the_model_sees_what_a_viewer_shows(image, options, colour):
     assert decode(saved(image, **options)).getpixel((0, 0)) == colour
 
 
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_samples_without_a_known_white_are_refused(mode):
+    with pytest.raises(RequestError, match="8 or 16 unsigned bits"):
+        planned_size(saved(Image.new(mode, (2, 2)), "TIFF"))
+
+
+def test_transparency_is_blended_as_by_pillow_across_bands():
+    image = opened(CAT).convert("RGBA")
+    image.putalpha(image.getchannel("G"))
+    whole = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    assert decode(saved(image)).tobytes() == whole.tobytes()
+
+
 def test_planning_decodes_no_pixels():
     assert planned_size(CAT[:20_000]) == (451, 300)
     with pytest.raises(RequestError, match="damaged or cut short"):

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
+from PIL import Image
 
-from tests.support.chats import ASTRONAUT, CHATS, QUESTION, ask
+from tests.support.chats import ASTRONAUT, CHATS, QUESTION, ask, saved
 from tests.support.processes import DEADLINE, encoder, separate_tiers, tokens, wait_until
 from tests.support.proxy import proxy_to
 from tests.support.tiny import write_smolvlm
@@ -151,6 +152,16 @@ def test_an_http_client_that_hangs_up_frees_everything(tiers, proxy, stream):
         tiers.wait_until_nothing_is_held()
 
 
+def test_a_request_that_runs_out_of_time_names_the_limit_and_frees_everything(tiny, proxy):
+    with (
+        separate_tiers(tiny, [proxy.address], gateway_flags=["--request-timeout=1"]) as tiers,
+        held_after_one_tile(proxy),
+    ):
+        with pytest.raises(RequestError, match=r"more than 1 s.*--request-timeout"):
+            tiers.generate(VICTIM)
+        tiers.wait_until_nothing_is_held()
+
+
 def test_an_encoder_with_other_weights_gets_no_images_and_a_dead_one_is_passed_over(
     tiny, tmp_path, reference
 ):
@@ -162,6 +173,9 @@ def test_an_encoder_with_other_weights_gets_no_images_and_a_dead_one_is_passed_o
     ):
         assert_neighbours_finish(tiers, reference)
         first.popen.kill()
+        # With this many images, several meet the dead encoder at once.
+        many = ask(*(saved(Image.new("L", (9, 9), shade)) for shade in range(20)))
+        assert tiers.generate(many, max_dynamic_patch=1).usage.completion_tokens == 32
         assert_neighbours_finish(tiers, reference)
         second.popen.kill()
         tiers.process.logged(f"{second.address} does not answer")

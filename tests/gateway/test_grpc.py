@@ -83,7 +83,10 @@ def test_a_seed_gives_the_same_answer_alone_and_in_a_batch(service):
 
 def test_a_prompt_over_the_limit_is_refused_before_any_encoding(service):
     before = service.state("encoder").encoded_tiles
-    with pytest.raises(RequestError, match=r"\(2,080 for 10 images\).*limit is 2,048") as caught:
+    with pytest.raises(
+        RequestError,
+        match=r"\(2,080 for 10 images\).*limit is 2,048; lower max_dynamic_patch to 11$",
+    ) as caught:
         service.generate(ask(*[ROCKET] * 10))
     assert caught.value.reason is Reason.CONTEXT_LENGTH_EXCEEDED
     assert service.state("encoder").encoded_tiles == before

@@ -165,14 +165,16 @@ def serve(model, *flags, dtype="float32"):
 
 
 @contextmanager
-def separate_tiers(model, encoders, *decoder_flags):
+def separate_tiers(model, encoders, *decoder_flags, gateway_flags=()):
     """A gateway and a decoder, started one by one, that use encoders at the given addresses."""
     flags = [f"--encoder={address}" for address in encoders]
     with ExitStack() as stack:
         decoder = f"unix:{stack.enter_context(tempfile.TemporaryDirectory())}/decoder"
         own = [f"--grpc-socket={decoder.removeprefix('unix:')}", "--dtype=float32"]
         process = stack.enter_context(started("decoder", model, *own, *flags, *decoder_flags))
-        gateway = started("gateway", model, *FREE_PORTS, f"--decoder={decoder}", *flags)
+        gateway = started(
+            "gateway", model, *FREE_PORTS, f"--decoder={decoder}", *flags, *gateway_flags
+        )
         service = Service(stack.enter_context(gateway), [decoder, *encoders])
         service.decoder = process
         with service.channel:

@@ -86,6 +86,7 @@ class StageRequest(_message.Message):
     MAX_DYNAMIC_PATCH_FIELD_NUMBER: _builtins.int
     GRID_FIELD_NUMBER: _builtins.int
     VISION_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    PIXELS_FIELD_NUMBER: _builtins.int
     image_key: _builtins.bytes
     """Hash of the bytes, the grid, the preprocessing version, the vision fingerprint and the salt."""
     data: _builtins.bytes
@@ -94,6 +95,8 @@ class StageRequest(_message.Message):
     """The tile budget that the plan was made with."""
     vision_fingerprint: _builtins.str
     """The fingerprint inside the key. An encoder with other weights refuses."""
+    pixels: _builtins.int
+    """Width times height, from the header. It tells what decoding will cost in memory."""
     @_builtins.property
     def grid(self) -> Global___Grid:
         """The grid planned from the header. The decoded pixels must lead to the same."""
@@ -106,10 +109,11 @@ class StageRequest(_message.Message):
         max_dynamic_patch: _builtins.int = ...,
         grid: Global___Grid | None = ...,
         vision_fingerprint: _builtins.str = ...,
+        pixels: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "grid", b"grid", "image_key", b"image_key", "max_dynamic_patch", b"max_dynamic_patch", "vision_fingerprint", b"vision_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "grid", b"grid", "image_key", b"image_key", "max_dynamic_patch", b"max_dynamic_patch", "pixels", b"pixels", "vision_fingerprint", b"vision_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -59,7 +59,10 @@ _NEUTRAL: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],
     "detail": ["auto", "high"],
 }
-_HINTS = {"detail": ", and for one tile set mm_processor_kwargs.max_dynamic_patch to 1"}
+_HINTS = {
+    "detail": ", and for one tile set mm_processor_kwargs.max_dynamic_patch to 1",
+    "max_dynamic_patch": ", and set mm_processor_kwargs.max_dynamic_patch",
+}
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,8 @@ class _Object:
 
     def take(self, name: str, kind: Any, required: bool = False) -> Any:
         value = self._fields.pop(name, None)
+        if kind is int and isinstance(value, float) and value.is_integer():
+            return int(value)
         if value is None:
             if required:
                 raise _invalid(f"{self.path}{name} is missing; it must be {_TYPE_NAMES[kind]}")

@@ -28,7 +28,7 @@ class Tokenizer:
         if dummy and not any((folder / name).exists() for name in TOKENIZER_FILES):
             self._vocabulary = Bytes(chat.structure, rows)
         else:
-            self._vocabulary = load_vocabulary(folder, config, chat.structure)
+            self._vocabulary = load_vocabulary(folder, config, chat)
         self._added = added = self._vocabulary.added
         self.longest_token = self._vocabulary.longest_token
         self.special = {

@@ -10,6 +10,7 @@ import tokenizers
 import transformers
 
 from tilewire.errors import StartupError
+from tilewire.model.description import Chat
 from tilewire.model.files import read_optional_json, refuse_lfs_pointer
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
@@ -35,19 +36,19 @@ class Vocabulary(Protocol):
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
-def load_vocabulary(folder: Path, config: dict[str, Any], structure: Collection[str]) -> Vocabulary:
-    """`config` is tokenizer_config.json. The `structure` tokens are special, whatever it says."""
+def load_vocabulary(folder: Path, config: dict[str, Any], chat: Chat) -> Vocabulary:
+    """`config` is tokenizer_config.json. The chat's structure is special, whatever that says."""
     present = [name for name in TOKENIZER_FILES if (folder / name).exists()]
     if not present:
         raise StartupError(f"{folder} has none of {', '.join(TOKENIZER_FILES)}; download it again")
     for name in present:
         refuse_lfs_pointer(folder / name)
-    # InternLM's class is checkpoint code, and its tokenizer.json only approximates its model.
-    own_class = str(config.get("tokenizer_class")).startswith("InternLM")
+    own_class = str(config.get("tokenizer_class")).startswith("InternLM")  # checkpoint code
+    prefers_model = own_class or chat.prefers_sentencepiece or present == ["tokenizer.model"]
     try:
-        if present == ["tokenizer.model"] or (own_class and "tokenizer.model" in present):
-            return _SentencePiece(folder, config, structure, prefix_every_text=own_class)
-        return _Transformers(folder, config, structure)
+        if prefers_model and "tokenizer.model" in present:
+            return _SentencePiece(folder, config, chat.structure, prefix_every_text=own_class)
+        return _Transformers(folder, config, chat.structure)
     except Exception as error:  # the libraries raise many types for damaged files
         raise StartupError(
             f"cannot load the tokenizer in {folder} ({error}); download it again"
@@ -103,8 +104,9 @@ class _SentencePiece:
         structure: Collection[str],
         prefix_every_text: bool,
     ) -> None:
-        from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
+        from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2, set_min_log_level
 
+        set_min_log_level(2)  # it warns about a harmless piece of InternLM2's
         schema: Any = sentencepiece_model_pb2
         model = schema.ModelProto.FromString((folder / "tokenizer.model").read_bytes())
         pieces, kinds = model.pieces, model.SentencePiece

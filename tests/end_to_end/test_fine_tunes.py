@@ -87,6 +87,11 @@ def test_an_adapter_that_cannot_be_merged_is_refused_by_name(internvl, tiny, tmp
     train(internvl, tmp_path, target_modules=["gate_proj"])
     with pytest.raises(StartupError, match=r"gate_proj\.lora_A.* fits no tensor"):
         open_model(str(tiny), lora=tmp_path)
-    edit_json(tmp_path / "adapter_config.json", lambda config: config.update(use_dora=True))
-    with pytest.raises(StartupError, match="uses use_dora"):
+    with pytest.raises(StartupError, match="is an adapter; give its base model"):
+        open_model(str(tmp_path))
+    edit_json(
+        tmp_path / "adapter_config.json",
+        lambda config: config.update(use_dora=True, init_lora_weights="pissa"),
+    )
+    with pytest.raises(StartupError, match="uses use_dora, init_lora_weights=pissa"):
         open_model(str(internvl.hf), lora=tmp_path)

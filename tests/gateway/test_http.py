@@ -75,6 +75,7 @@ def test_string_content_nulls_and_harmless_fields_are_accepted(client):
     as_list = chat(client, messages=user({"type": "text", "text": "Hi"}))
     extras = {"n": 1, "user": "someone", "seed": None, "stop": None, "tools": [], "logprobs": False}
     extras |= {"modalities": ["text"], "safety_identifier": "x", "prompt_cache_key": "y"}
+    extras |= {"max_tokens": 32.0}
     as_string = chat(client, messages=[{"role": "user", "content": "Hi"}], **extras)
     assert as_string.choices[0].message == as_list.choices[0].message
 

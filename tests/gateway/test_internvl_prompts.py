@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
 from tests.support.chats import CAT, ROCKET, SHARED_DATA, ask, messages
-from tests.support.internvl import GROUNDING, PHI3_ROLES, SPECIAL, TEMPLATE, edit_json
+from tests.support.internvl import PHI3_ROLES, SPECIAL, TEMPLATE, edit_json
 from tilewire.model.catalog import describe
 from tilewire_gateway.prompt import PromptBuilder
 from tilewire_gateway.text import Detokenizer
@@ -37,6 +37,9 @@ PROMPTS = {
     "<|user|>\nC<|end|><|assistant|>\n",
 }
 INTERNLM2_MODEL = SHARED_DATA / "internlm2-tokenizer.model"
+INTERNLM2_ADDED = {"<unk>": 0, "<s>": 1, "</s>": 2} | {
+    text: 92542 + i for i, text in enumerate(["<|im_end|>", "<|im_start|>", *SPECIAL[2:]])
+}
 
 
 @pytest.fixture
@@ -97,6 +100,7 @@ def test_where_the_system_message_comes_from(internvl, folder, shipped, configur
             f"Image-1: {IMAGE}\nImage-2: {IMAGE}\nA",
         ),
         (["A <IMAGE_TOKEN> B", CAT], f"A {IMAGE} B"),
+        (["<img><IMAGE_TOKEN></img>\nA", CAT], f"{IMAGE}\nA"),
         ([CAT, ROCKET, "<image>"], f"{IMAGE}\n{IMAGE}\n<image>"),
         ([CAT, "<image><image>"], f"{IMAGE}\n<image><image>"),
         (["the <image> tag"], "the <image> tag"),
@@ -160,9 +164,9 @@ def internlm2(internvl, tmp_path_factory):
     for name in "config.json", "tokenizer.json":
         shutil.copy(internvl.original / name, folder)
     shutil.copy(INTERNLM2_MODEL, folder / "tokenizer.model")
-    names = ["<|im_end|>", "<|im_start|>", "<img>", "</img>", "<IMG_CONTEXT>", *GROUNDING]
-    added = {"<unk>": 0, "<s>": 1, "</s>": 2} | {text: 92542 + i for i, text in enumerate(names)}
-    write_added_tokens(folder, added, tokenizer_class="InternLM2Tokenizer", eos_token="</s>")
+    write_added_tokens(
+        folder, INTERNLM2_ADDED, tokenizer_class="InternLM2Tokenizer", eos_token="</s>"
+    )
     return builder(folder, vocab_size=92_553)
 
 
@@ -184,6 +188,15 @@ def test_internlm2_gives_the_published_ids(internlm2):
         364,
     ]
     assert (found.count(1), internlm2.tokenizer.stop_token_ids) == (1, {2, 92542})
+
+
+def test_a_tokenizer_json_beside_the_sentencepiece_model_adds_no_spaces(
+    internlm2, internvl, folder
+):
+    shutil.copy(INTERNLM2_MODEL, folder / "tokenizer.model")
+    write_added_tokens(folder, INTERNLM2_ADDED, tokenizer_class="LlamaTokenizer", legacy=True)
+    shutil.copy(internvl.original / "tokenizer.json", folder)
+    assert ids(builder(folder, vocab_size=92_553), TURNS) == ids(internlm2, TURNS)
 
 
 def test_internlm2s_replaced_pieces_cannot_be_typed(internlm2):
@@ -226,6 +239,7 @@ def test_llama_style_sentencepiece_with_its_leading_space_and_stripping(
     theirs = LlamaTokenizer.from_pretrained(shutil.copytree(folder, tmp_path / "theirs"))
     if converted:
         theirs.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer.model").unlink()
     prompts = builder(folder, vocab_size=310, template="phi3-chat")
     assert ids(prompts, TURNS) == theirs.encode(PROMPTS["phi3-chat"])
     assert_structure_stays_text_and_grounding_is_kept(builder(folder, template="Hermes-2"))

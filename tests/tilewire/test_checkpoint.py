@@ -1,6 +1,7 @@
 """Damaged and unserved checkpoints are named, by `tilewire check` and at start alike."""
 
 import hashlib
+import json
 import re
 import shutil
 
@@ -55,6 +56,22 @@ def truncate(folder):
     path.write_bytes(path.read_bytes()[:-1])
 
 
+def write_index(folder, *shards):
+    weight_map = {str(number): shard for number, shard in enumerate(shards)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def sharded(*listed, keep=False):
+    def damage(folder):
+        (shutil.copy if keep else shutil.move)(
+            folder / "model.safetensors", folder / "model-1.safetensors"
+        )
+        if listed:
+            write_index(folder, *listed)
+
+    return damage
+
+
 def without_stop_tokens(folder):
     for name in "tokenizer.json", "tokenizer_config.json":
         text = (folder / name).read_text()
@@ -65,8 +82,13 @@ def without_stop_tokens(folder):
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 DAMAGE = {
     "missing shard": (
-        writing("model.safetensors.index.json", b'{"weight_map": {"a": "model-2.safetensors"}}'),
+        sharded("model-1.safetensors", "model-2.safetensors"),
         r"model-2\.safetensors is missing",
+    ),
+    "missing index": (sharded(), r"index\.json is missing"),
+    "two sets of weights": (
+        sharded("model-1.safetensors", keep=True),
+        "has both model.safetensors and",
     ),
     "truncated shard": (truncate, r"model\.safetensors is truncated"),
     "LFS weights": (
@@ -102,7 +124,10 @@ ONLY_AT_START = {
     "other rope": (in_llm_config(rope_scaling={"type": "new"}), "rope type is 'new'"),
     "other template": (in_config(lambda config: config.update(template="x")), "template is 'x'"),
     "unmerged": (in_config(lambda config: config.update(use_llm_lora=16)), "unmerged LoRA"),
-    "wrong type": (in_llm_config(num_attention_heads="14"), "wrong type"),
+    "wrong type": (
+        in_llm_config(num_attention_heads="14"),
+        "llm_config.num_attention_heads is '14'",
+    ),
     "broken template": (writing("chat_template.jinja", b"image {% if"), "chat template"),
 }
 
@@ -151,10 +176,11 @@ def test_check_finds_a_flipped_bit_by_the_hubs_hash(copy):
     assert (result.returncode, f"but the hub's is {known}" in result.stdout) == (1, True)
 
 
-def test_configs_may_have_a_byte_order_mark_and_crlf(copy, internvl):
+def test_configs_may_have_a_byte_order_mark_crlf_and_whole_floats(copy, internvl):
+    in_llm_config(num_hidden_layers=2.0)(copy)
     path = copy / "config.json"
     path.write_text(path.read_text().replace(",", ",\r\n"), encoding="utf-8-sig")
-    assert describe(copy) == describe(internvl.original)
+    assert repr(describe(copy)) == repr(describe(internvl.original))
 
 
 @pytest.mark.parametrize(("poisoned", "spared"), [(NORM, "encoder"), (BIAS, "decoder")])
@@ -171,6 +197,18 @@ def test_a_fine_tune_changes_the_fingerprint_of_its_part(copy, internvl, name, s
     rewrite(copy, lambda tensors: tensors[name].mul_(1.01))
     ours, theirs = (open_model(str(f)).checkpoint.fingerprints() for f in (internvl.original, copy))
     assert (ours.vision == theirs.vision, ours.language == theirs.language) == same
+
+
+def test_a_fine_tune_of_only_the_added_tokens_is_told_apart(copy, internvl):
+    rewrite(copy, lambda tensors: tensors[TABLE][-12].mul_(2))
+    ours, theirs = (open_model(str(f)).checkpoint.fingerprints() for f in (internvl.original, copy))
+    assert ours.language != theirs.language
+
+
+def test_an_index_left_over_from_the_base_model_is_passed_over(copy, internvl):
+    write_index(copy, "gone.safetensors")
+    ours, theirs = (open_model(str(f)).checkpoint.fingerprints() for f in (internvl.original, copy))
+    assert ours == theirs
 
 
 def test_a_replica_that_fails_its_self_test_never_serves(copy):

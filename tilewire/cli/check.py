@@ -38,9 +38,7 @@ def check(model: str, lora: Path | None) -> bool:
         problems += changed_files(hashes)
 
     if problems:
-        print(
-            *problems, f"{model} has {len(problems)} problem{'s' * (len(problems) > 1)}", sep="\n"
-        )
+        print(*problems, f"problems found: {len(problems)}", sep="\n")
         return False
     fingerprints = checkpoint.fingerprints()
     print(

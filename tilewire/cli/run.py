@@ -48,6 +48,7 @@ def _read_image(path: Path) -> api.Part:
 
 
 async def _print_answer(request: api.GenerateRequest, address: str) -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     started = False
     async with grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
         pieces = InferenceServiceStub(channel).GenerateStream(

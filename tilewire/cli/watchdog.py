@@ -5,11 +5,13 @@ rank dies or a step stalls, all ranks here are killed. Other machines' watchdogs
 """
 
 import asyncio
+import logging
 import os
 import socket
 import tempfile
 import time
 from asyncio.subprocess import Process
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,9 @@ from tilewire.progress import START_SECONDS, Progress
 from tilewire.settings import DecoderSettings
 from tilewire.sharding import plan_shards
 
-_POLL_SECONDS = 0.1
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS, _REPORT_SECONDS = 0.1, 30
 _TORCHRUN = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
 
 
@@ -66,7 +70,9 @@ async def watch_group(values: dict[str, Any], log_level: str) -> None:
                     "decoder", str(opened.folder.absolute()), *flags, *own, environment=environment
                 )
             deaths = (_death(rank, child, progress[rank]) for rank, child in ranks.items())
-            await until_one_ends(_stall(progress, settings.step_timeout), *deaths)
+            await until_one_ends(
+                _report_slow_start(progress), _stall(progress, settings.step_timeout), *deaths
+            )
         finally:
             await stop(ranks.values(), gently=False)  # a frozen rank heeds nothing gentler
 
@@ -98,6 +104,15 @@ async def _death(rank: int, child: Process, progress: Progress) -> None:
     ending = how_it_ended(await child.wait())
     when = f"in step {progress.step}" if progress.step else "while starting"
     raise StartupError(f"rank {rank} {ending} {when}")
+
+
+async def _report_slow_start(progress: dict[int, Progress]) -> None:
+    for seconds in count(_REPORT_SECONDS, _REPORT_SECONDS):
+        await asyncio.sleep(_REPORT_SECONDS)
+        if not any(each.step for each in progress.values()):
+            logger.info(
+                "still waiting for all ranks to meet and load (%d of %d s)", seconds, START_SECONDS
+            )
 
 
 async def _stall(progress: dict[int, Progress], step_seconds: float) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewire.errors import StartupError
 from tilewire.model.files import read_json
-from tilewire.model.shards import StoredTensor, list_tensors
+from tilewire.model.shards import StoredTensor, list_tensors, refuse_pickles
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(\.weight)?")
 _UNSERVED = (
@@ -19,7 +19,10 @@ _UNSERVED = (
     "fan_in_fan_out",
     "alora_invocation_tokens",
     "layer_replication",
+    "trainable_token_indices",
 )
+# PiSSA, OLoRA and the like also change the base weights, and the adapter does not hold that change.
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Adapter:
     def __init__(self, folder: Path, find: Callable[[str], str | None]) -> None:
         config = read_json(folder / "adapter_config.json")
         unserved = [name for name in _UNSERVED if config.get(name)]
+        if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+            unserved.append(f"init_lora_weights={start}")
         if config.get("peft_type", "LORA") != "LORA" or unserved:
             raise StartupError(
                 f"the adapter in {folder} uses {', '.join(unserved) or config['peft_type']}, and "
@@ -52,10 +57,14 @@ class Adapter:
         def target(name: str, tensor: StoredTensor) -> str:
             if found := find(name):
                 return found
-            raise StartupError(f"the adapter's {tensor} fits no tensor of this model; check MODEL")
+            raise StartupError(
+                f"the adapter's {tensor} fits no tensor of this model; serve the model that it was "
+                "trained on, in the same layout (original or -hf)"
+            )
 
         self.replacements: dict[str, StoredTensor] = {}  # PEFT's modules_to_save, and biases
         factors: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+        refuse_pickles(folder, "adapter_model*")
         for tensor in list_tensors(folder / "adapter_model.safetensors"):
             name = tensor.name.removeprefix("base_model.model.").replace(".base_layer.", ".")
             if match := _FACTOR.fullmatch(name):

@@ -8,8 +8,8 @@ from tilewire.floats import EXPONENTS
 from tilewire.internal.v1.replica_pb2 import Fingerprints
 from tilewire.model.adapter import Adapter, LowRank
 from tilewire.model.description import Description
-from tilewire.model.files import read_json
-from tilewire.model.shards import StoredTensor, list_tensors
+from tilewire.model.files import read_optional_json
+from tilewire.model.shards import StoredTensor, list_tensors, refuse_pickles
 from tilewire.model.tensors import Sources, language_sources, vision_sources
 from tilewire.tiles import digest
 
@@ -95,17 +95,28 @@ class Checkpoint:
         return digest(*hashes).hex()[:16]
 
 
+def _find_shards(folder: Path) -> list[Path]:
+    refuse_pickles(folder, "*model*")
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    names = set(read_optional_json(index).get("weight_map", {}).values())
+    shards = [folder / name for name in sorted(names - {single.name})]
+    if single.exists() and single.name not in names:
+        if any(shard.exists() for shard in shards):
+            raise StartupError(
+                f"{folder} has both {single.name} and the shards of {index.name}, which may be "
+                "different models; remove the stale one"
+            )
+        return [single]
+    if not names and any(folder.glob("model-*.safetensors")):
+        raise StartupError(f"{index} is missing; download it again")
+    return [folder / name for name in sorted(names)] or [single]
+
+
 def _list_shards(folder: Path) -> list[StoredTensor]:
-    index = folder / "model.safetensors.index.json"
-    shards = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
-    if not shards and not (folder / "model.safetensors").exists() and any(folder.glob("*.bin")):
-        raise StartupError(
-            f"{folder} has only .bin weights, which are pickles; save them as safetensors"
-        )
     tensors, problems = [], []
-    for shard in sorted(shards or {"model.safetensors"}):
+    for shard in _find_shards(folder):
         try:
-            tensors += list_tensors(folder / shard)
+            tensors += list_tensors(shard)
         except StartupError as error:
             problems.append(str(error))
     StartupError.raise_any(problems)

@@ -66,6 +66,7 @@ class Chat:
     stop: tuple[str, ...] = ()  # they end an answer, where the tokenizer has them
     typed_marks: tuple[str, ...] = ()  # with these, users place images in their text
     takes_parts: bool = True  # otherwise the template gets each message as one string
+    prefers_sentencepiece: bool = False  # to a tokenizer.json that only approximates it
     template: str | None = None  # for a checkpoint that ships none that knows about images
     system_message: str | None = None  # opens a conversation that brings none
 

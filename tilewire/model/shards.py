@@ -12,7 +12,7 @@ from tilewire.errors import StartupError
 from tilewire.model.files import refuse_lfs_pointer
 from tilewire.tiles import digest
 
-_SAMPLES, _SAMPLE_BYTES = 4, 4096
+_SAMPLES, _SAMPLE_BYTES, _TAIL_ROWS = 8, 4096, 16
 _PIECE_BYTES = 16 << 20
 
 
@@ -29,12 +29,20 @@ class StoredTensor:
         return f"{self.name} in {self.path.name}"
 
     def sample(self) -> bytes:
-        """A hash of some of its bytes: training moves all values, and this takes no time."""
+        """A hash of some of its bytes, which is quick at any size.
+
+        Training moves all of a tensor's values, except that it may move only a table's last rows:
+        those of added tokens.
+        """
         length = min(_SAMPLE_BYTES, self.size)
         stride = (self.size - length) // (_SAMPLES - 1)
+        windows = [(length, sample * stride) for sample in range(_SAMPLES)]
+        if self.size and len(self.shape) == 2:
+            tail = self.size // self.shape[0] * min(_TAIL_ROWS, self.shape[0])
+            windows.append((tail, self.size - tail))
         with self.path.open("rb") as file:
-            starts = (self.offset + sample * stride for sample in range(_SAMPLES))
-            return digest(*self.shape, *(os.pread(file.fileno(), length, at) for at in starts))
+            samples = (os.pread(file.fileno(), size, self.offset + at) for size, at in windows)
+            return digest(*self.shape, *samples)
 
     def pieces(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:
@@ -42,6 +50,13 @@ class StoredTensor:
                 yield os.pread(
                     file.fileno(), min(_PIECE_BYTES, self.size - done), self.offset + done
                 )
+
+
+def refuse_pickles(folder: Path, stem: str) -> None:
+    if any(folder.glob(f"{stem}.bin")) and not any(folder.glob(f"{stem}.safetensors")):
+        raise StartupError(
+            f"{folder} has only .bin weights, which are pickles; save them as safetensors"
+        )
 
 
 def list_tensors(path: Path) -> list[StoredTensor]:

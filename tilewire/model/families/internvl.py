@@ -1,6 +1,6 @@
 """InternVL 1.5 to 3.5, in the original layout and in transformers' own (`-hf`)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -146,9 +146,13 @@ def describe_original(_folder: Path, config: dict[str, Any]) -> Description:
         dynamic=config["dynamic_image_size"],
         thumbnail=config["use_thumbnail"],
     )
-    return Description(
-        tiling, tower, language, _chat(config["template"], config.get("system_message"))
+    # Upstream trains and runs with the SentencePiece model itself, wherever there is one.
+    chat = replace(
+        _chat(config["template"]),
+        system_message=config.get("system_message"),
+        prefers_sentencepiece=True,
     )
+    return Description(tiling, tower, language, chat)
 
 
 def describe_hf(folder: Path, config: dict[str, Any]) -> Description:
@@ -183,7 +187,7 @@ def describe_hf(folder: Path, config: dict[str, Any]) -> Description:
         thumbnail=True,
     )
     template = "phi3-chat" if language.naming == "phi3" else "internvl2_5"
-    return Description(tiling, tower, language, _chat(template, None), _HF_ALIASES)
+    return Description(tiling, tower, language, _chat(template), _HF_ALIASES)
 
 
 def _tower(
@@ -218,7 +222,7 @@ def _tower(
     )
 
 
-def _chat(name: str, system_message: str | None) -> Chat:
+def _chat(name: str) -> Chat:
     opening, ending, default_system = _TEMPLATES[name]
 
     def opens(role: str) -> str:
@@ -240,8 +244,7 @@ def _chat(name: str, system_message: str | None) -> Chat:
         structure=(*sorted(roles), ending.strip(), "<img>", "</img>", _PLACEHOLDER),
         content=("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>", "<think>", "</think>"),
         stop=(ending.strip(), "<|endoftext|>"),
-        typed_marks=("<image>", "<IMAGE_TOKEN>"),
+        typed_marks=("<image>", "<img><IMAGE_TOKEN></img>", "<IMAGE_TOKEN>"),
         takes_parts=False,
         template=template,
-        system_message=system_message,
     )

@@ -67,7 +67,7 @@ def spread(values: list[float]) -> str:
 
 
 @click.command()
-@click.option("--rounds", default=3, show_default=True)
+@click.option("--rounds", default=5, show_default=True)
 def main(rounds: int) -> None:
     asyncio.run(measure(rounds))
 

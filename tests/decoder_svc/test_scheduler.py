@@ -77,7 +77,7 @@ class World:
     def _compute(self, chunk):
         values = chunk.request.tokens[chunk.start : chunk.end]
         for inlay in chunk.inlays:
-            rows = inlay.embeddings[inlay.first : inlay.end]
+            rows = inlay.embeddings[inlay.first : inlay.first + inlay.rows]
             values[inlay.offset : inlay.offset + len(rows)] = rows
         slots = [(chunk.blocks[at // BLOCK], at % BLOCK) for at in range(chunk.end)]
         self.slots.update(zip(slots[chunk.start :], values, strict=True))
@@ -105,10 +105,10 @@ def test_any_mix_of_requests_under_any_limits_ends_with_the_right_tokens_and_lea
     for seed in range(600):
         rng = random.Random(seed)
         world = World(
-            blocks=rng.choice([17, 20, 30, 100]),
+            blocks=rng.choice([20, 20, 24, 100]),
             buffer_tiles=rng.choice([1, 2, 3, 5, 50]),
             budget=rng.choice([1, 3, 5, 16, 100]),
-            sequences=rng.choice([1, 2, 100]),
+            sequences=rng.choice([1, 3, 100, 100]),
         )
         requests = []
 
@@ -119,7 +119,7 @@ def test_any_mix_of_requests_under_any_limits_ends_with_the_right_tokens_and_lea
         for _ in range(10):
             images = [(rng.choice("ab"), rng.randint(1, 3)) for _ in range(rng.randint(0, 2))]
             parts = [rng.choice([0, 5]), *images, rng.randint(1, 9)]
-            requests.append(world.add(*parts, max_tokens=rng.randint(1, 15)))
+            requests.append(world.add(*parts, max_tokens=rng.randint(1, 30)))
             for _ in range(rng.randrange(12)):
                 if world.in_flight and rng.random() < 0.6:
                     world.deliver(rng.randrange(len(world.in_flight)))

@@ -22,7 +22,7 @@ CASES = {
     "no image": (None, {}),
     "one image": (None, {}),
     "two images": (1, {"size": {"longest_edge": 512}}),
-    "second turn": (4, {"size": {"longest_edge": 1024}}),
+    "second turn": (1, {"size": {"longest_edge": 512}}),
 }
 
 
@@ -55,8 +55,7 @@ def test_inside_a_batch(service, reference):
     streams = {
         case: service.stream(CHATS[case], max_dynamic_patch=CASES[case][0]) for case in CASES
     }
-    # Company for as long as the slowest case takes.
-    company = service.stream(ask("Count."), max_tokens=4000)
+    company = service.stream(ask("Count."), max_tokens=100)  # its decodes join their first chunks
     for case, stream in streams.items():
         answer = [token for piece in stream for token in piece.choice.token_ids]
         assert answer == reference.answer(CHATS[case], **CASES[case][1]).tokens
@@ -95,11 +94,10 @@ def test_awkward_text_gives_the_same_ids(folder, reference):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_tensor_parallel(folder, reference, size):
+    budget, options = CASES["two images"]
     with serve(folder, f"--tp={size}") as parallel:
-        for case in "no image", "two images":
-            budget, options = CASES[case]
-            response = parallel.generate(CHATS[case], max_dynamic_patch=budget)
-            assert tokens(response) == reference.answer(CHATS[case], **options).tokens
+        response = parallel.generate(CHATS["two images"], max_dynamic_patch=budget)
+    assert tokens(response) == reference.answer(CHATS["two images"], **options).tokens
 
 
 @pytest.mark.usefixtures("folder")

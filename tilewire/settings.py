@@ -17,13 +17,16 @@ class WorkerSettings(TierSettings):
     grpc_socket: Path | None  # in place of host and port
     dtype: str
     device: str
+    device_ids: tuple[int, ...] | None
+    attention_backend: str
+    disable_kernel: tuple[str, ...]
     lora: Path | None
 
 
 @dataclass(frozen=True)
 class EncoderSettings(WorkerSettings):
     max_batch_tiles: int | None
-    encoder_cache_bytes: int
+    encoder_cache_bytes: int | None
     max_staged_bytes: int
 
 
@@ -31,11 +34,13 @@ class EncoderSettings(WorkerSettings):
 class DecoderSettings(WorkerSettings):
     encoder: tuple[str, ...]
     max_model_len: int | None
-    max_num_batched_tokens: int
+    max_num_batched_tokens: int | None
     max_num_seqs: int
     max_queued_requests: int
     kv_cache_memory_bytes: int | None
-    embedding_buffer_bytes: int
+    gpu_memory_utilization: float
+    enforce_eager: bool
+    embedding_buffer_bytes: int | None
     tensor_parallel_size: int
     step_timeout: float
     nnodes: int

@@ -74,7 +74,7 @@ def _load(model: OpenModel, settings: DecoderSettings, place: RankPlace) -> Rank
 async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     model = open_model(settings.model, settings.load_format, settings.lora)
     description, language = model.description, model.description.language
-    buffer = _buffer(description, settings.embedding_buffer_bytes)
+    buffer = _buffer(description, settings.embedding_buffer_bytes or 128 << 20)
     thread = ModelThread()
     rank = await thread.run(_load, model, settings, place)
     if place.rank:
@@ -83,7 +83,9 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     await thread.run(runner.self_test)
 
     pool = BlockPool(rank.blocks, BLOCK_SIZE)
-    scheduler = Scheduler(pool, buffer, settings.max_num_batched_tokens, settings.max_num_seqs)
+    scheduler = Scheduler(
+        pool, buffer, settings.max_num_batched_tokens or 512, settings.max_num_seqs
+    )
     engine = Engine(scheduler, partial(thread.run, runner.run), settings.max_queued_requests)
     intake = Intake(
         rank.fingerprints,

@@ -54,7 +54,7 @@ async def serve(settings: EncoderSettings) -> None:
     await thread.run(runner.self_test)
 
     staging = Staging(settings.max_staged_bytes)
-    cache = TileCache(settings.encoder_cache_bytes)
+    cache = TileCache(256 << 20 if (size := settings.encoder_cache_bytes) is None else size)
     batch_tiles = settings.max_batch_tiles or runner.batch_tiles
     batcher = Batcher(partial(thread.run, runner.run), batch_tiles)
     encoder = Encoder(model.description.tiling, staging, cache, batcher, batch_tiles)

@@ -32,6 +32,20 @@ class _Addresses(click.ParamType):  # type: ignore[type-arg]
         return value
 
 
+class _DeviceIds(click.ParamType):  # type: ignore[type-arg]
+    name = "0,1,..."
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[int, ...]:
+        if not re.fullmatch(r"\d+( *, *\d+)*", value.strip()):
+            self.fail(f"{value!r} is not a list of device numbers such as 0 or 2,3", param, ctx)
+        return tuple(map(int, value.split(",")))
+
+
+# What --disable-kernel takes. The warm-up's comparisons in tilewire_kernels have the same names.
+KERNELS = ("norm", "silu_gate", "patches", "rotary", "prefill", "decode", "tile_attention")
+
 _COUNT, _PORT, _SIZE = click.IntRange(1), click.IntRange(0, 65535), _Bytes()
 
 # name: (type, default, help)
@@ -66,6 +80,29 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "auto",
         "A torch device type, such as cpu, cuda or npu. auto prefers an accelerator.",
     ),
+    "device_ids": (
+        _DeviceIds(),
+        None,
+        "Which visible GPUs to use, one for each rank here. By default, the first.",
+    ),
+    "encoder_devices": (_DeviceIds(), None, "The visible GPUs for encoders, taken in turn."),
+    "decoder_devices": (_DeviceIds(), None, "The visible GPUs for decoders' ranks, taken in turn."),
+    "attention_backend": (
+        click.Choice(["auto", "flash-attn", "triton", "reference"], case_sensitive=False),
+        "auto",
+        "On a GPU, auto is flash-attn where it is installed and fits, otherwise triton.",
+    ),
+    "disable_kernel": (
+        click.Choice(KERNELS),
+        (),
+        "A GPU kernel to replace with plain torch. Repeat it for each.",
+    ),
+    "gpu_memory_utilization": (
+        click.FloatRange(0, 1, min_open=True),
+        0.9,
+        "The KV cache grows until this share of its GPU's memory is in use.",
+    ),
+    "enforce_eager": (bool, False, "Use no CUDA graphs."),
     "lora": (
         click.Path(exists=True, file_okay=False, path_type=Path),
         None,
@@ -85,24 +122,37 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "max_batch_tiles": (
         _COUNT,
         None,
-        "The most tiles in one pass of the tower. By default, one for every two cores.",
+        "The most tiles in one pass of the tower. By default 16 on a GPU, else half the cores.",
     ),
-    "encoder_cache_bytes": (_SIZE, "256MiB", "Memory for finished tiles' embeddings."),
+    "encoder_cache_bytes": (
+        _SIZE,
+        None,
+        "Memory for finished tiles' embeddings. By default 2 GiB beside a GPU, else 256 MiB.",
+    ),
     "max_staged_bytes": (_SIZE, "512MiB", "Memory for image files that wait on an encoder."),
     "max_model_len": (
         _COUNT,
         None,
         "The most tokens in prompt and answer. By default, the model's.",
     ),
-    "max_num_batched_tokens": (_COUNT, 512, "The most tokens in one step."),
+    "max_num_batched_tokens": (
+        _COUNT,
+        None,
+        "The most tokens in one step. By default 8192 on a GPU, else 512.",
+    ),
     "max_num_seqs": (_COUNT, 256, "The most requests in one step."),
     "max_queued_requests": (_COUNT, 1024, "The most requests in a decoder, running ones included."),
     "kv_cache_memory_bytes": (
         _SIZE,
         None,
-        "Memory for the KV cache. By default 768 MiB, or one full context if that is more.",
+        "Memory for the KV cache. By default, what --gpu-memory-utilization leaves; on a CPU "
+        "768 MiB, or one full context if that is more.",
     ),
-    "embedding_buffer_bytes": (_SIZE, "128MiB", "Memory for embeddings that wait for prefill."),
+    "embedding_buffer_bytes": (
+        _SIZE,
+        None,
+        "Memory for embeddings that wait for prefill. By default 2 GiB on a GPU, else 128 MiB.",
+    ),
     "log_level": (
         click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
         "info",
@@ -129,6 +179,7 @@ def flag(name: str, **overrides: Any) -> click.Option:
         "type": kind,
         "default": default,
         "multiple": default == (),
+        "is_flag": kind is bool,
         "help": text,
         "envvar": [f"TILEWIRE_{name.upper()}", *_TORCHRUN_VARIABLES.get(name, [])],
         "show_default": True,
@@ -146,9 +197,11 @@ def command_line(values: dict[str, Any], names: Iterable[str]) -> list[str]:
     arguments = []
     for name in names:
         value = values.get(name)
+        if isinstance(value, tuple) and isinstance(_FLAGS[name][0], _DeviceIds):
+            value = ",".join(map(str, value))
         for one in value if isinstance(value, tuple) else [value]:
-            if one is not None:
-                arguments.append(f"{_spelling(name)}={one}")
+            if one is not None and one is not False:
+                arguments.append(_spelling(name) if one is True else f"{_spelling(name)}={one}")
     return arguments
 
 

@@ -20,6 +20,7 @@ _SET_BY_THE_SUPERVISOR = {
     "encoder",
     "decoder",
     "grpc_socket",
+    "device_ids",
     "nnodes",
     "node_rank",
     "master_addr",
@@ -30,6 +31,8 @@ _SERVE_FLAGS = [
     for name in [
         "encoders",
         "decoders",
+        "encoder_devices",
+        "decoder_devices",
         *flag_names(GatewaySettings, EncoderSettings, DecoderSettings),
     ]
     if name not in _SET_BY_THE_SUPERVISOR
@@ -40,6 +43,10 @@ _RUN_FLAGS = [
     "max_dynamic_patch",
     "dtype",
     "device",
+    "attention_backend",
+    "disable_kernel",
+    "gpu_memory_utilization",
+    "enforce_eager",
     "max_model_len",
     "tensor_parallel_size",
     "step_timeout",

@@ -24,17 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btilewire/v1/inference.proto\x12\x0btilewire.v1\"\xdb\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.tilewire.v1.Message\x12-\n\x08sampling\x18\x03 \x01(\x0b\x32\x1b.tilewire.v1.SamplingParams\x12\x1e\n\x11max_dynamic_patch\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x18\n\x10return_token_ids\x18\x06 \x01(\x08\x42\x14\n\x12_max_dynamic_patch\"L\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.tilewire.v1.Role\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.tilewire.v1.Part\"F\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.tilewire.v1.ImageH\x00\x42\t\n\x07\x63ontent\"!\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x42\x08\n\x06source\"\xbe\x03\n\x0eSamplingParams\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x07 \x01(\x05H\x06\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x08 \x01(\x05H\x07\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12\x12\n\nignore_eos\x18\x0c \x01(\x08\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\r\n\x0b_min_tokensB\r\n\x0b_max_tokensB\x07\n\x05_seed\"\x81\x01\n\x10GenerateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x13.tilewire.v1.Choice\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.tilewire.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\"F\n\x15GenerateStreamRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.tilewire.v1.GenerateRequest\"\x86\x01\n\x16GenerateStreamResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12#\n\x06\x63hoice\x18\x02 \x01(\x0b\x32\x13.tilewire.v1.Choice\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.tilewire.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\"j\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.tilewire.v1.FinishReason\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\x15\n\x13GetModelInfoRequest\"\x83\x01\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x11\n\ttile_size\x18\x03 \x01(\x05\x12\x17\n\x0ftokens_per_tile\x18\x04 \x01(\x05\x12\x19\n\x11max_dynamic_patch\x18\x05 \x01(\x05*P\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x8d\x02\n\x10InferenceService\x12G\n\x08Generate\x12\x1c.tilewire.v1.GenerateRequest\x1a\x1d.tilewire.v1.GenerateResponse\x12[\n\x0eGenerateStream\x12\".tilewire.v1.GenerateStreamRequest\x1a#.tilewire.v1.GenerateStreamResponse0\x01\x12S\n\x0cGetModelInfo\x12 .tilewire.v1.GetModelInfoRequest\x1a!.tilewire.v1.GetModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btilewire/v1/inference.proto\x12\x0btilewire.v1\"\xdb\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.tilewire.v1.Message\x12-\n\x08sampling\x18\x03 \x01(\x0b\x32\x1b.tilewire.v1.SamplingParams\x12\x1e\n\x11max_dynamic_patch\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x18\n\x10return_token_ids\x18\x06 \x01(\x08\x42\x14\n\x12_max_dynamic_patch\"L\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.tilewire.v1.Role\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.tilewire.v1.Part\"F\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.tilewire.v1.ImageH\x00\x42\t\n\x07\x63ontent\"f\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\x1e\n\x11max_dynamic_patch\x18\x03 \x01(\x05H\x01\x88\x01\x01\x42\x08\n\x06sourceB\x14\n\x12_max_dynamic_patch\"\xa6\x05\n\x0eSamplingParams\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x07 \x01(\x05H\x06\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x08 \x01(\x05H\x07\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12\x12\n\nignore_eos\x18\x0c \x01(\x08\x12>\n\nlogit_bias\x18\r \x03(\x0b\x32*.tilewire.v1.SamplingParams.LogitBiasEntry\x12\x0e\n\x01n\x18\x0e \x01(\x05H\t\x88\x01\x01\x12\x15\n\x08logprobs\x18\x0f \x01(\x05H\n\x88\x01\x01\x12:\n\x12structured_outputs\x18\x10 \x01(\x0b\x32\x1e.tilewire.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\r\n\x0b_min_tokensB\r\n\x0b_max_tokensB\x07\n\x05_seedB\x04\n\x02_nB\x0b\n\t_logprobs\"\x82\x01\n\x11StructuredOutputs\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12&\n\x06\x63hoice\x18\x04 \x01(\x0b\x32\x14.tilewire.v1.OptionsH\x00\x42\x06\n\x04\x66orm\"\x1a\n\x07Options\x12\x0f\n\x07options\x18\x01 \x03(\t\"\x81\x01\n\x10GenerateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x13.tilewire.v1.Choice\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.tilewire.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\"F\n\x14GenerateBatchRequest\x12.\n\x08requests\x18\x01 \x03(\x0b\x32\x1c.tilewire.v1.GenerateRequest\"B\n\x15GenerateBatchResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.tilewire.v1.BatchResult\"p\n\x0b\x42\x61tchResult\x12\x31\n\x08response\x18\x01 \x01(\x0b\x32\x1d.tilewire.v1.GenerateResponseH\x00\x12#\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.tilewire.v1.ErrorH\x00\x42\t\n\x07outcome\"6\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"F\n\x15GenerateStreamRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.tilewire.v1.GenerateRequest\"\x86\x01\n\x16GenerateStreamResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12#\n\x06\x63hoice\x18\x02 \x01(\x0b\x32\x13.tilewire.v1.Choice\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.tilewire.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\"\xd7\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x30\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x19.tilewire.v1.FinishReason\x12,\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1a.tilewire.v1.TokenLogprobs\x12\x15\n\x0bstop_string\x18\x06 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x07 \x01(\x05H\x00\x42\r\n\x0bstop_reason\"X\n\rTokenLogprobs\x12$\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x14.tilewire.v1.Logprob\x12!\n\x03top\x18\x02 \x03(\x0b\x32\x14.tilewire.v1.Logprob\";\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\x15\n\x13GetModelInfoRequest\"\x98\x01\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x11\n\ttile_size\x18\x03 \x01(\x05\x12\x17\n\x0ftokens_per_tile\x18\x04 \x01(\x05\x12\x19\n\x11max_dynamic_patch\x18\x05 \x01(\x05\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t*P\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xe5\x02\n\x10InferenceService\x12G\n\x08Generate\x12\x1c.tilewire.v1.GenerateRequest\x1a\x1d.tilewire.v1.GenerateResponse\x12[\n\x0eGenerateStream\x12\".tilewire.v1.GenerateStreamRequest\x1a#.tilewire.v1.GenerateStreamResponse0\x01\x12V\n\rGenerateBatch\x12!.tilewire.v1.GenerateBatchRequest\x1a\".tilewire.v1.GenerateBatchResponse\x12S\n\x0cGetModelInfo\x12 .tilewire.v1.GetModelInfoRequest\x1a!.tilewire.v1.GetModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tilewire.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=1588
-  _globals['_ROLE']._serialized_end=1668
-  _globals['_FINISHREASON']._serialized_start=1670
-  _globals['_FINISHREASON']._serialized_end=1765
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_ROLE']._serialized_start=2642
+  _globals['_ROLE']._serialized_end=2722
+  _globals['_FINISHREASON']._serialized_start=2724
+  _globals['_FINISHREASON']._serialized_end=2819
   _globals['_GENERATEREQUEST']._serialized_start=45
   _globals['_GENERATEREQUEST']._serialized_end=264
   _globals['_MESSAGE']._serialized_start=266
@@ -42,23 +44,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PART']._serialized_start=344
   _globals['_PART']._serialized_end=414
   _globals['_IMAGE']._serialized_start=416
-  _globals['_IMAGE']._serialized_end=449
-  _globals['_SAMPLINGPARAMS']._serialized_start=452
-  _globals['_SAMPLINGPARAMS']._serialized_end=898
-  _globals['_GENERATERESPONSE']._serialized_start=901
-  _globals['_GENERATERESPONSE']._serialized_end=1030
-  _globals['_GENERATESTREAMREQUEST']._serialized_start=1032
-  _globals['_GENERATESTREAMREQUEST']._serialized_end=1102
-  _globals['_GENERATESTREAMRESPONSE']._serialized_start=1105
-  _globals['_GENERATESTREAMRESPONSE']._serialized_end=1239
-  _globals['_CHOICE']._serialized_start=1241
-  _globals['_CHOICE']._serialized_end=1347
-  _globals['_USAGE']._serialized_start=1349
-  _globals['_USAGE']._serialized_end=1429
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1431
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1452
-  _globals['_GETMODELINFORESPONSE']._serialized_start=1455
-  _globals['_GETMODELINFORESPONSE']._serialized_end=1586
-  _globals['_INFERENCESERVICE']._serialized_start=1768
-  _globals['_INFERENCESERVICE']._serialized_end=2037
+  _globals['_IMAGE']._serialized_end=518
+  _globals['_SAMPLINGPARAMS']._serialized_start=521
+  _globals['_SAMPLINGPARAMS']._serialized_end=1199
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=991
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1039
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=1202
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=1332
+  _globals['_OPTIONS']._serialized_start=1334
+  _globals['_OPTIONS']._serialized_end=1360
+  _globals['_GENERATERESPONSE']._serialized_start=1363
+  _globals['_GENERATERESPONSE']._serialized_end=1492
+  _globals['_GENERATEBATCHREQUEST']._serialized_start=1494
+  _globals['_GENERATEBATCHREQUEST']._serialized_end=1564
+  _globals['_GENERATEBATCHRESPONSE']._serialized_start=1566
+  _globals['_GENERATEBATCHRESPONSE']._serialized_end=1632
+  _globals['_BATCHRESULT']._serialized_start=1634
+  _globals['_BATCHRESULT']._serialized_end=1746
+  _globals['_ERROR']._serialized_start=1748
+  _globals['_ERROR']._serialized_end=1802
+  _globals['_GENERATESTREAMREQUEST']._serialized_start=1804
+  _globals['_GENERATESTREAMREQUEST']._serialized_end=1874
+  _globals['_GENERATESTREAMRESPONSE']._serialized_start=1877
+  _globals['_GENERATESTREAMRESPONSE']._serialized_end=2011
+  _globals['_CHOICE']._serialized_start=2014
+  _globals['_CHOICE']._serialized_end=2229
+  _globals['_TOKENLOGPROBS']._serialized_start=2231
+  _globals['_TOKENLOGPROBS']._serialized_end=2319
+  _globals['_LOGPROB']._serialized_start=2321
+  _globals['_LOGPROB']._serialized_end=2380
+  _globals['_USAGE']._serialized_start=2382
+  _globals['_USAGE']._serialized_end=2462
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2464
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2485
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2488
+  _globals['_GETMODELINFORESPONSE']._serialized_end=2640
+  _globals['_INFERENCESERVICE']._serialized_start=2822
+  _globals['_INFERENCESERVICE']._serialized_end=3179
 # @@protoc_insertion_point(module_scope)

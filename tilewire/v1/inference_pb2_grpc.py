@@ -47,6 +47,11 @@ class InferenceServiceStub(object):
                 request_serializer=tilewire_dot_v1_dot_inference__pb2.GenerateStreamRequest.SerializeToString,
                 response_deserializer=tilewire_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.GenerateBatch = channel.unary_unary(
+                '/tilewire.v1.InferenceService/GenerateBatch',
+                request_serializer=tilewire_dot_v1_dot_inference__pb2.GenerateBatchRequest.SerializeToString,
+                response_deserializer=tilewire_dot_v1_dot_inference__pb2.GenerateBatchResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/tilewire.v1.InferenceService/GetModelInfo',
                 request_serializer=tilewire_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -74,6 +79,13 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GenerateBatch(self, request, context):
+        """Answers several requests at once. Each succeeds or fails alone, and the results keep their order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Describes the model being served.
         """
@@ -93,6 +105,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=tilewire_dot_v1_dot_inference__pb2.GenerateStreamRequest.FromString,
                     response_serializer=tilewire_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'GenerateBatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.GenerateBatch,
+                    request_deserializer=tilewire_dot_v1_dot_inference__pb2.GenerateBatchRequest.FromString,
+                    response_serializer=tilewire_dot_v1_dot_inference__pb2.GenerateBatchResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
@@ -157,6 +174,33 @@ class InferenceService(object):
             '/tilewire.v1.InferenceService/GenerateStream',
             tilewire_dot_v1_dot_inference__pb2.GenerateStreamRequest.SerializeToString,
             tilewire_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GenerateBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tilewire.v1.InferenceService/GenerateBatch',
+            tilewire_dot_v1_dot_inference__pb2.GenerateBatchRequest.SerializeToString,
+            tilewire_dot_v1_dot_inference__pb2.GenerateBatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,8 @@ class InferenceServiceStub:
     """Returns the whole answer at once."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateStreamRequest, _inference_pb2.GenerateStreamResponse]
     """Returns the answer as it is written. Cancelling the call stops the work in every tier."""
+    GenerateBatch: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateBatchRequest, _inference_pb2.GenerateBatchResponse]
+    """Answers several requests at once. Each succeeds or fails alone, and the results keep their order."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
     """Describes the model being served."""
 
@@ -55,6 +57,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Returns the whole answer at once."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateStreamRequest, _inference_pb2.GenerateStreamResponse]  # type: ignore[assignment]
     """Returns the answer as it is written. Cancelling the call stops the work in every tier."""
+    GenerateBatch: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateBatchRequest, _inference_pb2.GenerateBatchResponse]  # type: ignore[assignment]
+    """Answers several requests at once. Each succeeds or fails alone, and the results keep their order."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the model being served."""
 
@@ -79,6 +83,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateStreamResponse], _abc.AsyncIterator[_inference_pb2.GenerateStreamResponse]]:
         """Returns the answer as it is written. Cancelling the call stops the work in every tier."""
+
+    @_abc_1.abstractmethod
+    def GenerateBatch(
+        self,
+        request: _inference_pb2.GenerateBatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.GenerateBatchResponse, _abc.Awaitable[_inference_pb2.GenerateBatchResponse]]:
+        """Answers several requests at once. Each succeeds or fails alone, and the results keep their order."""
 
     @_abc_1.abstractmethod
     def GetModelInfo(

@@ -50,6 +50,7 @@ class GenerateRequest(_message.Message):
 
     START_FIELD_NUMBER: _builtins.int
     REASSIGN_FIELD_NUMBER: _builtins.int
+    SPELLINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def start(self) -> Global___Start:
         """First, and only once."""
@@ -58,17 +59,22 @@ class GenerateRequest(_message.Message):
     def reassign(self) -> Global___Reassign:
         """In reply to NeedTiles."""
 
+    @_builtins.property
+    def spellings(self) -> Global___Spellings:
+        """In reply to NeedSpellings."""
+
     def __init__(
         self,
         *,
         start: Global___Start | None = ...,
         reassign: Global___Reassign | None = ...,
+        spellings: Global___Spellings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reassign", b"reassign", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reassign", b"reassign", "spellings", b"spellings", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reassign", b"reassign", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reassign", b"reassign", "spellings", b"spellings", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "reassign"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "reassign", "spellings"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -88,12 +94,15 @@ class Start(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     FINGERPRINTS_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
+    SPELLINGS_KEY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """For logs."""
     cache_salt: _builtins.bytes
     """The root of the prefix cache's keys."""
     vocabulary: _builtins.int
     """How many ids the tokenizer has. The rows that pad the model's table beyond are never sampled."""
+    spellings_key: _builtins.bytes
+    """With structured outputs: a hash of the gateway's Spellings, by which a decoder keeps them."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The whole prompt, with a placeholder for each row of embeddings."""
@@ -108,7 +117,7 @@ class Start(_message.Message):
 
     @_builtins.property
     def sampling(self) -> _inference_pb2.SamplingParams:
-        """Every default filled in, and the model's own stop tokens among the stop ids."""
+        """Every default filled in, and the model's own stop tokens among the stop ids. n is not used."""
 
     @_builtins.property
     def fingerprints(self) -> _replica_pb2.Fingerprints:
@@ -125,14 +134,39 @@ class Start(_message.Message):
         cache_salt: _builtins.bytes = ...,
         fingerprints: _replica_pb2.Fingerprints | None = ...,
         vocabulary: _builtins.int = ...,
+        spellings_key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprints", b"fingerprints", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "fingerprints", b"fingerprints", "generated_token_ids", b"generated_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "spans", b"spans", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "fingerprints", b"fingerprints", "generated_token_ids", b"generated_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "spans", b"spans", "spellings_key", b"spellings_key", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Spellings(_message.Message):
+    """What each token adds to an answer's text. A decoder has no tokenizer, and a grammar needs this."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """UTF-8, by token id. Empty for a token that adds no text, such as a role or a stop token."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Spellings: _TypeAlias = Spellings  # noqa: Y015
 
 @_typing.final
 class Span(_message.Message):
@@ -224,6 +258,7 @@ class GenerateResponse(_message.Message):
 
     TOKENS_FIELD_NUMBER: _builtins.int
     NEED_TILES_FIELD_NUMBER: _builtins.int
+    NEED_SPELLINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> Global___Tokens:
         """More of the answer."""
@@ -232,17 +267,22 @@ class GenerateResponse(_message.Message):
     def need_tiles(self) -> Global___NeedTiles:
         """A pull failed, because the request was preempted or its encoder is gone."""
 
+    @_builtins.property
+    def need_spellings(self) -> Global___NeedSpellings:
+        """The decoder has not met Start's spellings_key before."""
+
     def __init__(
         self,
         *,
         tokens: Global___Tokens | None = ...,
         need_tiles: Global___NeedTiles | None = ...,
+        need_spellings: Global___NeedSpellings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "need_tiles", b"need_tiles", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "need_spellings", b"need_spellings", "need_tiles", b"need_tiles", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "need_tiles", b"need_tiles", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "need_spellings", b"need_spellings", "need_tiles", b"need_tiles", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["tokens", "need_tiles"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["tokens", "need_tiles", "need_spellings"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -257,6 +297,7 @@ class Tokens(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     finish_reason: _inference_pb2.FinishReason.ValueType
     """Set in the last message."""
     cached_tokens: _builtins.int
@@ -265,20 +306,42 @@ class Tokens(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One, unless the gateway reads more slowly than the decoder writes."""
 
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]:
+        """One for each token if sampling.logprobs is set, with the ids but without the tokens' text."""
+
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         finish_reason: _inference_pb2.FinishReason.ValueType = ...,
         cached_tokens: _builtins.int = ...,
+        logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Tokens: _TypeAlias = Tokens  # noqa: Y015
+
+@_typing.final
+class NeedSpellings(_message.Message):
+    """Asks the gateway for its Spellings."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NeedSpellings: _TypeAlias = NeedSpellings  # noqa: Y015
 
 @_typing.final
 class NeedTiles(_message.Message):

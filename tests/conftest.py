@@ -34,3 +34,8 @@ def service(tiny):
 @pytest.fixture(scope="session")
 def internvl(tmp_path_factory):
     return InternVl(tmp_path_factory.mktemp("internvl"), heads=(14, 2))
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

@@ -2,26 +2,37 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 
 from tilewire.errors import Reason, RequestError
-from tilewire.internal.v1.decoder_pb2 import GenerateRequest, GenerateResponse, NeedTiles, Start
+from tilewire.internal.v1.decoder_pb2 import (
+    GenerateRequest,
+    GenerateResponse,
+    NeedSpellings,
+    NeedTiles,
+    Start,
+)
 from tilewire.serving.status import Context, as_request_error
-from tilewire.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from tilewire.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, TokenLogprobs
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.engine import Engine
 from tilewire_decoder.scheduling.request import Request
 from tilewire_decoder.scheduling.scheduler import Output
 
+if TYPE_CHECKING:
+    from tilewire_decoder.grammars.compiler import Compiler
+
 _RESTAGINGS = 3
-_REASSIGN_SECONDS = 60.0
+_REASSIGN_SECONDS = _SPELLINGS_SECONDS = 60.0
 
 
 class Call:
     def __init__(
         self, start: Start, request: Request, context: Context, engine: Engine, encoders: Encoders
     ) -> None:
+        self._start = start
         self._request = request
         self._context = context
         self._engine = engine
@@ -33,10 +44,20 @@ class Call:
         # Tokens merge while the gateway is behind, so this stays within max_tokens.
         self._outbox: deque[GenerateResponse | RequestError] = deque()
         self._has_mail = asyncio.Event()
+        self._spellings: asyncio.Future[Sequence[bytes]] = asyncio.Future()
 
-    async def run(self, incoming: AsyncIterator[GenerateRequest]) -> None:
-        reader = asyncio.create_task(self._read(incoming))
+    async def run(
+        self, incoming: AsyncIterator[GenerateRequest], compiler: Callable[[], "Compiler"]
+    ) -> None:
+        reader, start = asyncio.create_task(self._read(incoming)), self._start
         try:
+            if self._request.sampling.structured_outputs is not None:
+                self._request.grammar = await compiler().grammar(
+                    self._request.sampling,
+                    start.cache_salt,
+                    start.spellings_key,
+                    self._ask_for_spellings,
+                )
             with self._engine.serving(self._request, self):
                 await self._write()
         finally:
@@ -52,11 +73,13 @@ class Call:
         for task in self._pulls:
             task.cancel()
 
-    def emit(self, output: Output) -> None:
+    def emit(self, output: Output, logprobs: TokenLogprobs | None) -> None:
         last = self._outbox[-1] if self._outbox else None
         if not (isinstance(last, GenerateResponse) and last.HasField("tokens")):
             self._post(last := GenerateResponse())
         last.tokens.token_ids.append(output.token)
+        if logprobs is not None:
+            last.tokens.logprobs.append(logprobs)
         last.tokens.cached_tokens = self._request.cached_tokens or 0
         if output.stopped or output.at_length:
             last.tokens.finish_reason = (
@@ -88,6 +111,18 @@ class Call:
             if message.HasField("reassign") and (image := message.reassign.image) in self._holders:
                 self._holders[image] = message.reassign.encoder
                 self._reassigned[image].set()
+            elif message.HasField("spellings") and not self._spellings.done():
+                self._spellings.set_result(message.spellings.tokens)
+
+    async def _ask_for_spellings(self) -> Sequence[bytes]:
+        await self._context.write(GenerateResponse(need_spellings=NeedSpellings()))
+        try:
+            return await asyncio.wait_for(self._spellings, _SPELLINGS_SECONDS)
+        except TimeoutError:
+            raise RequestError(
+                Reason.TIMEOUT,
+                f"the gateway did not send its tokens within {_SPELLINGS_SECONDS:.0f} s; try again",
+            ) from None
 
     async def _pull(self, wanted: range) -> None:
         image = self._request.tiles[wanted.start].image

@@ -2,22 +2,26 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
 from tilewire.errors import Reason, RequestError
 from tilewire.progress import HEARTBEAT_SECONDS
+from tilewire.serving.lost import ReplicaLostError
 from tilewire.serving.status import as_request_error
-from tilewire_decoder.group import BrokenGroupError
+from tilewire.serving.worker import ModelThread
+from tilewire.v1.inference_pb2 import TokenLogprobs
+from tilewire_decoder.runner import Outcomes, Runner
+from tilewire_decoder.sampler import Sample
 from tilewire_decoder.scheduling.buffer import Pull
 from tilewire_decoder.scheduling.request import Request
 from tilewire_decoder.scheduling.scheduler import Output, Scheduler
 from tilewire_decoder.scheduling.step import Step
 
-RunStep = Callable[[Step], Awaitable[Sequence[int | RequestError | None]]]
+Result = TypeVar("Result")
 
 
 class Listener(Protocol):
@@ -25,14 +29,18 @@ class Listener(Protocol):
 
     def pull(self, tiles: range) -> None: ...
     def abandon_pulls(self) -> None: ...
-    def emit(self, output: Output) -> None: ...
+    def emit(self, output: Output, logprobs: TokenLogprobs | None) -> None: ...
     def fail(self, error: RequestError) -> None: ...
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, run_step: RunStep, max_requests: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, thread: ModelThread, max_requests: int
+    ) -> None:
         self._scheduler = scheduler
-        self._run_step = run_step
+        self._runner = runner
+        self._thread = thread
+        self._under_way: tuple[Step, Callable[[], Outcomes]] | None = None
         self._max_requests = max_requests
         self._listeners: dict[Request, Listener] = {}
         self._changed = asyncio.Event()
@@ -66,8 +74,12 @@ class Engine:
             self._changed.clear()
             step = self._scheduler.next_step()
             self._pass_on_orders()
-            if step or time.monotonic() >= next_heartbeat:
-                await self._run(step)
+            if step and self._runner.overlaps:
+                await self._run_ahead(step)
+            elif self._under_way:
+                await self._finish_last()
+            elif step or time.monotonic() >= next_heartbeat:
+                self._commit(step, await self._attempt(step, self._runner.run, step))
                 next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
             else:
                 with suppress(TimeoutError):
@@ -82,17 +94,51 @@ class Engine:
                 else:
                     listener.abandon_pulls()
 
-    async def _run(self, step: Step) -> None:
+    async def _run_ahead(self, step: Step) -> None:
+        """Queues this step's forward pass before it waits for the last step's tokens.
+
+        Its sampling is queued while that pass runs, when penalties and grammars know those tokens.
+        """
+        logits = await self._attempt(step, self._runner.forward, step)
+        await self._finish_last()
+        if logits is not None and (
+            collect := await self._attempt(step, self._runner.sample, step, logits)
+        ):
+            self._under_way = step, collect
+
+    async def _finish_last(self) -> None:
+        if last := self._under_way:
+            self._under_way = None
+            self._commit(last[0], await self._attempt(*last))
+
+    async def _attempt(
+        self, step: Step, function: Callable[..., Result], *arguments: Any
+    ) -> Result | None:
+        """A failure ends the step's requests, unless it ends the whole replica."""
         try:
-            outcomes = await self._run_step(step)
-        except BrokenGroupError:
+            return await self._thread.run(function, *arguments)
+        except ReplicaLostError:
             raise
-        except Exception as error:
-            outcomes = [as_request_error(error, "decoder")] * len(step)
+        except Exception as caught:
+            error = as_request_error(caught, "decoder")
+            for chunk in step:
+                self._fail(chunk.request, error)
+            return None
+
+    def _fail(self, request: Request, error: RequestError) -> None:
+        if not request.has_left:
+            self._scheduler.remove(request)
+            self._listeners[request].fail(error)
+
+    def _commit(self, step: Step, outcomes: Outcomes | None) -> None:
+        if outcomes is None:
+            return
+        samples = {}
         for chunk, outcome in zip(step, outcomes, strict=True):
-            if isinstance(outcome, RequestError) and chunk.request in self._listeners:
-                self._scheduler.remove(chunk.request)
-                self._listeners[chunk.request].fail(outcome)
-        tokens = [outcome if isinstance(outcome, int) else None for outcome in outcomes]
+            if isinstance(outcome, RequestError):
+                self._fail(chunk.request, outcome)
+            elif outcome:
+                samples[chunk.request] = outcome
+        tokens = [outcome.token if isinstance(outcome, Sample) else None for outcome in outcomes]
         for output in self._scheduler.commit(step, tokens):
-            self._listeners[output.request].emit(output)
+            self._listeners[output.request].emit(output, samples[output.request].logprobs)

@@ -1,7 +1,6 @@
 """The ranks of one replica, and everything that passes between them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
@@ -12,10 +11,6 @@ from tilewire.errors import StartupError
 from tilewire.progress import START_SECONDS
 from tilewire.tiles import digest
 from tilewire_kernels.choice import collective_backend
-
-
-class BrokenGroupError(StartupError):
-    """A step ended half-way, so the ranks are out of step for good and the process must end."""
 
 
 class Group:
@@ -35,16 +30,6 @@ class Group:
             self._control = (
                 None if backend == "gloo" else dist.new_group(timeout=timeout, backend="gloo")
             )
-
-    @contextmanager
-    def in_step(self, number: int) -> Iterator[None]:
-        """A lone rank can fail one step and go on. A group cannot."""
-        try:
-            yield
-        except Exception as error:
-            if self.size == 1:
-                raise
-            raise BrokenGroupError(f"step {number} failed with {error!r}") from error
 
     def agree(self, settings: str) -> None:
         """Waits for all ranks, and refuses if any has other `settings`."""
@@ -69,6 +54,17 @@ class Group:
         )
         dist.broadcast(shared, 0, group=self._control)
         return shared.tolist()
+
+    def least(self, number: int) -> int:
+        shared = torch.tensor([number])
+        if self.size > 1:
+            dist.all_reduce(shared, dist.ReduceOp.MIN, group=self._control)
+        return int(shared)
+
+    def spread(self, x: Tensor) -> None:
+        """Overwrites `x`, which is on the device, with rank 0's."""
+        if self.size > 1:
+            dist.broadcast(x, 0)
 
     def sum(self, x: Tensor) -> Tensor:
         if self.size > 1:

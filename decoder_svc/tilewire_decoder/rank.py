@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 
 import torch
@@ -12,6 +13,7 @@ from tilewire.errors import StartupError
 from tilewire.model.checkpoint import Checkpoint
 from tilewire.model.description import Language
 from tilewire.model.weights import read_weights
+from tilewire.serving.lost import ReplicaLostError
 from tilewire.settings import DecoderSettings
 from tilewire.sharding import plan_shards
 from tilewire_decoder.group import Group
@@ -39,7 +41,8 @@ class Rank:
             plan_shards(spec, group.size),
         )
         self.group = group
-        self.dtype_name = kernels.dtype_name
+        self.kernels = kernels
+        self.overlaps = kernels.transfers.overlaps
         self.fingerprints = checkpoint.fingerprints()
         self.max_model_len = _max_model_len(spec, settings)
         # Every rank has the same blocks, so the one with the most KV heads sets their number.
@@ -62,20 +65,32 @@ class Rank:
         ]
         group.agree(
             f"model {self.fingerprints.description}, weights {self.fingerprints.language}, "
-            f"{self.dtype_name}, {self.max_model_len} tokens and {self.blocks} blocks"
+            f"{kernels.dtype_name}, {self.max_model_len} tokens and {self.blocks} blocks"
         )
 
     def follow(self) -> None:
         """The life of every rank but 0."""
         for number in count(1):
-            with self.group.in_step(number):
+            with self.guard(number):
                 plan = Plan.unpack(self.group.share())
                 if plan.number != number:
                     raise ValueError(f"the plan is for step {plan.number}")
                 self.compute(plan)
 
+    @contextmanager
+    def guard(self, step: int) -> Iterator[None]:
+        """A lone rank on a working device can fail one step and go on. No other can."""
+        try:
+            yield
+        except Exception as error:
+            if self.group.size == 1 and not self.kernels.transfers.is_lost():
+                raise
+            raise ReplicaLostError(f"step {step} failed with {error!r}") from error
+
     @torch.inference_mode()
-    def compute(self, plan: Plan, inlays: Sequence[tuple[int, Tensor]] = ()) -> Tensor:
+    def compute(
+        self, plan: Plan, inlays: Sequence[tuple[int, Tensor]] = (), _last: Tensor | None = None
+    ) -> Tensor:
         """Returns the sampled rows' logits. Rank 0 alone has `inlays`: (first row, embeddings)."""
         self._on_step(plan.number)
         if not plan.tokens:

@@ -1,56 +1,196 @@
-"""From one request's logits to its next token."""
+"""From a step's logits to its tokens, on the logits' device, with one transfer back to the host.
+
+What differs between requests is gathered on the host into short index lists, so the number of
+kernels does not grow with the batch, and the host never waits for a value.
+"""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tilewire.sampling import Sampling
 from tilewire.tiles import digest
+from tilewire.v1.inference_pb2 import Logprob, TokenLogprobs
+from tilewire_kernels.transfers import Transfers
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
-_NUCLEUS_GUESS = 256  # top-p seldom reaches further, and a full sort costs as much as a step
+_NUCLEUS_GUESS = 256  # top-p seldom reaches further, and on a CPU a full sort costs a whole step
+_GROUP = 256  # a draw picks a group of tokens, then one of them: one long running sum is slow
 
 
-def sample(logits: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> int:
-    """`logits` is float32 [vocabulary], finite, and may be changed."""
-    position = len(tokens) - prompt_length
-    _penalize(logits, sampling, tokens, prompt_length)
-    if position < sampling.min_tokens:
-        logits[list(sampling.stop_token_ids)] = -math.inf
-    if sampling.temperature < _GREEDY_BELOW:
-        return int(logits.max(0).indices)
+@dataclass(frozen=True, slots=True)
+class Row:
+    """What decides one request's next token, apart from the logits."""
 
-    if 0 < sampling.top_k < len(logits):
-        logits[logits < logits.topk(sampling.top_k).values[-1]] = -math.inf
-    probabilities = (logits.double() / sampling.temperature).softmax(0)
-    if sampling.top_p < 1:
-        probabilities[probabilities < _least_in_nucleus(probabilities, sampling.top_p)] = 0
-    cumulative = probabilities.cumsum(0)
-    return int(torch.searchsorted(cumulative, cumulative[-1] * _draw(sampling.seed, position)))
+    sampling: Sampling
+    tokens: Sequence[int]
+    prompt_length: int
+    vocabulary: int | None = None
+    allowed: NDArray[np.uint8] | None = None  # a bit for each token, lowest first
+
+    @property
+    def position(self) -> int:
+        return len(self.tokens) - self.prompt_length
 
 
-def _draw(seed: int, position: int) -> float:
-    """Uniform in (0, 1]. No generator's state, so batching and preemption cannot disturb it."""
-    return (int.from_bytes(digest(seed, position)[:6]) + 1) / 2**48
+@dataclass(frozen=True, slots=True)
+class Sample:
+    token: int
+    logprobs: TokenLogprobs | None = None
 
 
-def _penalize(
-    logits: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int
-) -> None:
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(list(set(tokens)), device=logits.device)
-        scores = logits[seen]
-        logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
-        answer = torch.tensor(tokens[prompt_length:], device=logits.device)
-        seen, counts = answer.unique(return_counts=True)
-        logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+@dataclass(frozen=True)
+class Samples:
+    tokens: Tensor  # on the device, where the next step can use them at once
+    wait: Callable[[], list[Sample | None]]  # None for a row with non-finite logits
 
 
-def _least_in_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
-    likeliest = probabilities.topk(min(_NUCLEUS_GUESS, len(probabilities))).values
-    if likeliest.sum() < top_p:
-        likeliest = probabilities.sort(descending=True).values
-    return likeliest[torch.searchsorted(likeliest.cumsum(0)[:-1], top_p)]
+def sample(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> Samples:
+    """`logits` is [rows, vocabulary], and may be changed."""
+    logits = logits.float()
+    finite = logits.sum(1).isfinite()
+    sizes = [row.vocabulary or logits.shape[1] for row in rows]
+    if min(sizes) < logits.shape[1]:
+        ids = torch.arange(min(sizes), logits.shape[1], device=logits.device)
+        logits[:, min(sizes) :].masked_fill_(ids >= transfers.upload(sizes)[:, None], -math.inf)
+
+    wanted = [row.sampling.logprobs for row in rows if row.sampling.logprobs is not None]
+    logprobs = logits.log_softmax(1) if wanted else None
+    _penalize_repeats(logits, rows, transfers)
+    _shift(logits, rows, transfers)
+    _constrain(logits, rows, transfers)
+    tokens = _choose(logits, rows, transfers)
+
+    columns = [tokens[:, None], finite[:, None]]
+    if logprobs is not None:
+        top = logprobs.topk(min(max(wanted), *sizes))
+        columns += [logprobs.gather(1, tokens[:, None]), top.indices, top.values]
+    # float32 holds any token id exactly.
+    table = transfers.download(torch.cat([column.float() for column in columns], dim=1))
+    return Samples(tokens, lambda: list(map(_read, rows, table().tolist())))
+
+
+def _read(row: Row, values: list[float]) -> Sample | None:
+    token, finite, count = int(values[0]), values[1], row.sampling.logprobs
+    if not finite:
+        return None
+    if count is None:
+        return Sample(token)
+    split = 3 + (len(values) - 3) // 2
+    top = zip(values[3:split][:count], values[split:], strict=False)
+    return Sample(
+        token,
+        TokenLogprobs(
+            chosen=Logprob(token_id=token, logprob=values[2]),
+            top=[Logprob(token_id=int(id_), logprob=value) for id_, value in top],
+        ),
+    )
+
+
+def _penalize_repeats(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> None:
+    places, penalties = [], []
+    for index, row in enumerate(rows):
+        if row.sampling.repetition_penalty != 1:
+            places.append(np.fromiter(set(row.tokens), np.int64) + index * logits.shape[1])
+            penalties.append(np.full(len(places[-1]), row.sampling.repetition_penalty))
+    if places:
+        flat, seen = logits.view(-1), transfers.upload(np.concatenate(places))
+        scores, penalty = flat[seen], transfers.upload(np.concatenate(penalties), np.float32)
+        flat.scatter_(0, seen, torch.where(scores > 0, scores / penalty, scores * penalty))
+
+
+def _shift(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> None:
+    shifts: dict[int, float] = {}
+    for index, row in enumerate(rows):
+        sampling, first = row.sampling, index * logits.shape[1]
+        shifts |= {first + token: bias for token, bias in sampling.logit_bias.items()}
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token, count in Counter(row.tokens[row.prompt_length :]).items():
+                penalty = sampling.presence_penalty + sampling.frequency_penalty * count
+                shifts[first + token] = shifts.get(first + token, 0) - penalty
+        if row.position < sampling.min_tokens:
+            shifts |= {first + token: -math.inf for token in sampling.stop_token_ids}
+    if shifts:
+        amounts = transfers.upload(list(shifts.values()), np.float32)
+        logits.view(-1).scatter_add_(0, transfers.upload(list(shifts)), amounts)
+
+
+def _constrain(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> None:
+    if masks := {index: row.allowed for index, row in enumerate(rows) if row.allowed is not None}:
+        packed = np.zeros((len(masks), -(-logits.shape[1] // 8)), np.uint8)
+        for target, mask in zip(packed, masks.values(), strict=True):
+            target[: len(mask)] = mask[: len(target)]
+        bit_values = transfers.upload(1 << np.arange(8), np.uint8)
+        bits = (transfers.upload(packed, np.uint8)[:, :, None] & bit_values).flatten(1)
+        which = transfers.upload(list(masks))
+        kept = logits[which].masked_fill_(bits[:, : logits.shape[1]] == 0, -math.inf)
+        logits.index_copy_(0, which, kept)
+
+
+def _choose(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> Tensor:
+    best, tokens = logits.max(1)
+    drawn = {i: row for i, row in enumerate(rows) if row.sampling.temperature >= _GREEDY_BELOW}
+    if not drawn:
+        return tokens
+    which, settings = transfers.upload(list(drawn)), [row.sampling for row in drawn.values()]
+    scores = logits[which].sub_(best[which, None])
+    _keep_top_k(scores, [each.top_k for each in settings], transfers)
+    # The floor keeps -inf from being multiplied by 0.
+    gains = [[max(1 / each.temperature, 1e-30)] for each in settings]
+    weights = scores.mul_(transfers.upload(gains, np.float32)).exp_()
+    _keep_top_p(weights, [each.top_p for each in settings], transfers)
+
+    uniform = transfers.upload([_uniform_pair(row) for row in drawn.values()], np.float64)
+    padded = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _GROUP))
+    groups = padded.view(len(drawn), -1, _GROUP)
+    group = _pick(groups.sum(2), uniform[:, :1])
+    member = _pick(groups.gather(1, group[:, :, None].expand(-1, 1, _GROUP))[:, 0], uniform[:, 1:])
+    return tokens.index_copy_(
+        0, which, (group * _GROUP + member)[:, 0].clamp(max=len(logits.T) - 1)
+    )
+
+
+def _uniform_pair(row: Row) -> list[float]:
+    """In (0, 1]. No generator's state, so batching, preemption and failover cannot disturb them."""
+    noise = digest(row.sampling.seed, row.position)
+    return [(int.from_bytes(part) + 1) / 2**48 for part in (noise[:6], noise[6:12])]
+
+
+def _pick(weights: Tensor, uniform: Tensor) -> Tensor:
+    """Always a valid index, also for NaN weights, whose row fails anyway."""
+    cumulative = weights.cumsum(1, dtype=torch.float64)
+    return (cumulative < cumulative[:, -1:] * uniform).sum(1, keepdim=True)
+
+
+def _keep_top_k(scores: Tensor, counts: Sequence[int], transfers: Transfers) -> None:
+    counts = [count if 0 < count < scores.shape[1] else 0 for count in counts]
+    if most := max(counts):
+        ranks = transfers.upload(counts)[:, None]
+        least = scores.topk(most).values.gather(1, (ranks - 1).clamp(min=0))
+        scores.masked_fill_((scores < least) & (ranks > 0), -math.inf)
+
+
+def _keep_top_p(weights: Tensor, shares: Sequence[float], transfers: Transfers) -> None:
+    if not (limited := {index: share for index, share in enumerate(shares) if share < 1}):
+        return
+    which = transfers.upload(list(limited))
+    own = weights[which]
+    mass = own.sum(1, keepdim=True) * transfers.upload([*limited.values()], np.float32)[:, None]
+    heaviest = _heaviest(own, mass)
+    last = (heaviest.cumsum(1)[:, :-1] < mass).sum(1, keepdim=True)
+    weights.index_copy_(0, which, own.masked_fill_(own < heaviest.gather(1, last), 0))
+
+
+def _heaviest(weights: Tensor, mass: Tensor) -> Tensor:
+    """Each row's largest weights in order, enough of them to reach its `mass`."""
+    if weights.is_cpu:  # where looking at a value costs no wait
+        guess = weights.topk(min(_NUCLEUS_GUESS, weights.shape[1])).values
+        if (guess.sum(1, keepdim=True) >= mass).all():
+            return guess
+    return weights.sort(descending=True).values

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from functools import partial
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from tilewire.errors import Reason, RequestError, StartupError
 from tilewire.internal.v1 import decoder_pb2, decoder_pb2_grpc
@@ -29,9 +30,20 @@ from tilewire_decoder.scheduling.scheduler import Scheduler
 from tilewire_kernels.choice import NoDeviceError, choose_device
 from tilewire_kernels.paging import BLOCK_SIZE
 
+if TYPE_CHECKING:
+    from tilewire_decoder.grammars.compiler import Compiler
+
 logger = logging.getLogger(__name__)
 
 _START_SECONDS = 30.0
+
+
+@cache
+def _compiler() -> "Compiler":
+    """Imported at first use, so that a machine without llguidance still serves the rest."""
+    from tilewire_decoder.grammars.compiler import Compiler
+
+    return Compiler()
 
 
 class DecoderService(decoder_pb2_grpc.DecoderServiceServicer):
@@ -48,7 +60,9 @@ class DecoderService(decoder_pb2_grpc.DecoderServiceServicer):
                 raise RequestError(Reason.INVALID_REQUEST, "the call brought no Start") from None
             request = self._intake.accept(start)
             logger.debug("%r has %d tokens", start.request_id, len(request.tokens))
-            await Call(start, request, context, self._engine, self._encoders).run(incoming)
+            await Call(start, request, context, self._engine, self._encoders).run(
+                incoming, _compiler
+            )
 
 
 def _buffer(description: Description, capacity_bytes: int) -> EmbeddingBuffer:
@@ -86,7 +100,7 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     scheduler = Scheduler(
         pool, buffer, settings.max_num_batched_tokens or 512, settings.max_num_seqs
     )
-    engine = Engine(scheduler, partial(thread.run, runner.run), settings.max_queued_requests)
+    engine = Engine(scheduler, runner, thread, settings.max_queued_requests)
     intake = Intake(
         rank.fingerprints,
         language.vocabulary,

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
+from tilewire_kernels.transfers import transfers_for
 
 # "silu_gate" takes the gate's weights stacked on the values', has no bias, and halves the width.
 Activation = Literal["gelu", "gelu_tanh", "silu_gate"]
@@ -50,6 +51,7 @@ class Kernels:
         self.name = "reference"
         self.dtype = dtype
         self.device = device or torch.device("cpu")
+        self.transfers = transfers_for(self.device)
 
     @property
     def dtype_name(self) -> str:

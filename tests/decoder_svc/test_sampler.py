@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from transformers import (
@@ -7,14 +8,29 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from tests.support.device import DEVICE
 from tilewire.sampling import Sampling
-from tilewire_decoder.sampler import sample
+from tilewire_decoder.sampler import Row, sample
+from tilewire_kernels.transfers import Transfers, transfers_for
 
 DRAWS = 4000
 
 
-def draw(logits, tokens=(0,), prompt_length=1, **options):
-    return sample(torch.as_tensor(logits).clone(), Sampling(99, **options), tokens, prompt_length)
+def row(tokens=(0,), prompt_length=1, vocabulary=None, allowed=None, **options):
+    return Row(Sampling(99, **options), tokens, prompt_length, vocabulary, allowed)
+
+
+def samples(logits, rows):
+    logits = torch.as_tensor(logits).to(DEVICE).expand(len(rows), -1).clone()
+    return sample(logits, rows, transfers_for(DEVICE)).wait()
+
+
+def draws(logits, rows):
+    return [each.token for each in samples(logits, rows)]
+
+
+def draw(logits, *arguments, **options):
+    return draws(logits, [row(*arguments, **options)])[0]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +53,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(options, processo
     for processor in processors:
         scores = processor(torch.tensor([prompt]), scores)
     expected = scores[0].softmax(0)
-    tokens = torch.tensor([draw(logits, prompt, 2, seed=seed, **options) for seed in range(DRAWS)])
+    tokens = torch.tensor(draws(logits, [row(prompt, 2, seed=n, **options) for n in range(DRAWS)]))
     found = tokens.bincount(minlength=len(logits)) / DRAWS
     assert torch.equal(found > 0, expected > 0)
     torch.testing.assert_close(found, expected, atol=0.025, rtol=0)
@@ -46,16 +62,16 @@ def test_draws_follow_the_distribution_that_transformers_gives(options, processo
 def test_a_nucleus_of_hundreds_of_tokens_is_kept_whole():
     logits = -torch.arange(1000) / 1e4
     kept = TopPLogitsWarper(0.6)(None, logits[None].clone())[0].isfinite().sum()
-    assert kept - 10 < max(draw(logits, seed=seed, top_p=0.6) for seed in range(1000)) < kept
+    assert kept - 10 < max(draws(logits, [row(seed=n, top_p=0.6) for n in range(1000)])) < kept
 
 
 def test_a_draw_depends_only_on_the_seed_and_the_position():
-    def draws(seed, history, order):
+    def answer(seed, history, order):
         return {at: draw(torch.zeros(999), [history] * (1 + at), seed=seed) for at in order}
 
-    first = draws(7, 0, range(20))
-    assert first == draws(7, 5, reversed(range(20)))
-    assert first != draws(8, 0, range(20))
+    first = answer(7, 0, range(20))
+    assert first == answer(7, 5, reversed(range(20)))
+    assert first != answer(8, 0, range(20))
     assert len(set(first.values())) > 15
 
 
@@ -84,3 +100,61 @@ def test_stop_tokens_wait_for_min_tokens(generated, token):
 )
 def test_extreme_settings_pick_the_likeliest_token(options):
     assert {draw([1.0, 30.0, 2.0], seed=seed, **options) for seed in range(20)} == {1}
+
+
+def test_draws_are_fair_across_the_groups_that_they_are_made_in():
+    logits = torch.full([700], -torch.inf).index_fill_(0, torch.tensor([3, 255, 256, 699]), 0.0)
+    logits = logits.clamp(min=-1e4)
+    logits[699] = torch.tensor(3.0).log()
+    found = torch.tensor(draws(logits, [row(seed=n) for n in range(DRAWS)])).bincount() / DRAWS
+    torch.testing.assert_close(found, logits.softmax(0), atol=0.025, rtol=0)
+
+
+EVERY_KIND = [
+    row(temperature=0),
+    row(seed=1, top_k=5, logprobs=2),
+    row(seed=2, top_p=0.3, temperature=3),
+    row([1, 2, 2, 7], 1, temperature=0, repetition_penalty=9, frequency_penalty=2),
+    row(seed=3, vocabulary=20, min_tokens=1, stop_token_ids=frozenset(range(19))),
+    row(temperature=0, logit_bias={11: 100.0}, logprobs=0),
+    row(seed=4, allowed=np.array([0, 0b100], np.uint8)),
+]
+
+
+def test_each_request_gets_in_a_batch_what_it_gets_alone():
+    logits = torch.randn(len(EVERY_KIND), 300, generator=torch.Generator().manual_seed(0))
+    together = draws(logits, EVERY_KIND)
+    assert together == [draws(own, [one])[0] for own, one in zip(logits, EVERY_KIND, strict=True)]
+    assert together[-3:] == [19, 11, 10]
+
+
+def test_the_host_reads_no_value_before_the_one_transfer():
+    # A meta tensor has no values, so whatever would wait for a GPU raises here.
+    logits, transfers = (
+        torch.empty(len(EVERY_KIND), 300, device="meta"),
+        Transfers(torch.device("meta")),
+    )
+    assert sample(logits, EVERY_KIND, transfers).tokens.shape == (len(EVERY_KIND),)
+
+
+def test_logprobs_are_the_models_own_and_leave_out_the_tables_padding():
+    logits = torch.tensor([1.0, 3.0, 2.0, 0.0, 50.0])
+    options = {"temperature": 0.1, "logit_bias": {3: 100.0}, "vocabulary": 4}
+    two, many, none = samples(logits, [row(logprobs=n, **options) for n in (2, 20, None)])
+    exact = logits[:4].log_softmax(0).tolist()
+    assert (two.logprobs.chosen.token_id, two.logprobs.chosen.logprob) == (
+        3,
+        pytest.approx(exact[3]),
+    )
+    assert {top.token_id: top.logprob for top in two.logprobs.top} == pytest.approx(
+        {1: exact[1], 2: exact[2]}
+    )
+    assert ([top.token_id for top in many.logprobs.top], none.logprobs) == ([1, 2, 0, 3], None)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_non_finite_row_fails_alone_and_still_leaves_a_valid_token(bad):
+    logits = torch.tensor([[0.0, bad, 1.0], [0.0, 90.0, 1.0]], device=DEVICE)
+    found = sample(logits, [row(top_p=0.5, top_k=2)] * 2, transfers_for(DEVICE))
+    assert [each and each.token for each in found.wait()] == [None, 1]
+    assert 0 <= found.tokens[0] < 3

@@ -8,7 +8,7 @@ import pytest
 from tilewire.sampling import Sampling
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer, Pull
-from tilewire_decoder.scheduling.request import Request, Tile
+from tilewire_decoder.scheduling.request import PENDING, Request, Tile
 from tilewire_decoder.scheduling.scheduler import Scheduler
 
 BLOCK, ROWS, PLACEHOLDER = 4, 6, 0
@@ -49,11 +49,12 @@ def answer(request):
 
 
 class World:
-    def __init__(self, blocks=100, buffer_tiles=100, budget=100, sequences=100):
+    def __init__(self, blocks=100, buffer_tiles=100, budget=100, sequences=100, overlaps=False):
         self.pool, self.buffer = BlockPool(blocks, BLOCK), EmbeddingBuffer(buffer_tiles * ROWS)
         self.scheduler = Scheduler(self.pool, self.buffer, budget, sequences)
         self.limits = budget, sequences
         self.slots, self.in_flight, self.pulled = {}, [], []
+        self.overlaps, self.under_way, self.last_samples = overlaps, None, {}
 
     def add(self, *parts, **options):
         self.scheduler.add(request := make_request(*parts, **options))
@@ -71,11 +72,18 @@ class World:
         assert len(step) <= self.limits[1]
         assert self.buffer.reserved_rows <= self.buffer.capacity_rows
         meanwhile()
-        self.scheduler.commit(step, [self._compute(chunk) for chunk in step])
-        return step
+        tokens = [self._compute(chunk) for chunk in step]
+        self.last_samples = {c.request: token for c, token in zip(step, tokens, strict=True)}
+        done = step, tokens
+        if self.overlaps:
+            done, self.under_way = self.under_way or ([], []), done
+        self.scheduler.commit(*done)
+        return step or done[0]
 
     def _compute(self, chunk):
         values = chunk.request.tokens[chunk.start : chunk.end]
+        if values[-1] == PENDING:
+            values[-1] = self.last_samples[chunk.request]
         for inlay in chunk.inlays:
             rows = inlay.embeddings[inlay.first : inlay.first + inlay.rows]
             values[inlay.offset : inlay.offset + len(rows)] = rows
@@ -100,7 +108,10 @@ class World:
         assert (len(self.scheduler), held, self.buffer.reserved_rows) == (0, 0, 0)
 
 
-def test_any_mix_of_requests_under_any_limits_ends_with_the_right_tokens_and_leaks_nothing():
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_any_mix_of_requests_under_any_limits_ends_with_the_right_tokens_and_leaks_nothing(
+    overlaps,
+):
     preemptions = cache_hits = 0
     for seed in range(600):
         rng = random.Random(seed)
@@ -109,6 +120,7 @@ def test_any_mix_of_requests_under_any_limits_ends_with_the_right_tokens_and_lea
             buffer_tiles=rng.choice([1, 2, 3, 5, 50]),
             budget=rng.choice([1, 3, 5, 16, 100]),
             sequences=rng.choice([1, 3, 100, 100]),
+            overlaps=overlaps,
         )
         requests = []
 

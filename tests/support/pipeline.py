@@ -69,6 +69,6 @@ class Pipeline:
                 for index in order.tiles:
                     buffer.deliver(request, index, embeddings[index])
             if step:
-                rows += self.decoder.logits(step)
+                rows += self.decoder.forward(step).to("cpu", torch.float32)
                 scheduler.commit(step, [forced[len(rows) - 1] if step[0].samples else None])
         return torch.stack(rows)

@@ -9,6 +9,8 @@ from typing import Any
 from tilewire.sampling import Sampling
 from tilewire.tiles import digest
 
+PENDING = -1  # stands for a token from when its step is scheduled until that step is committed
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -40,13 +42,15 @@ class Request:
         self.sampling = sampling
         self.vocabulary = vocabulary  # ids from here on only pad the model's table
         self.tiles = tiles  # in prompt order
+        self.grammar: Any = None
 
+        self.has_left = False
         self.arrival = 0
         self.has_yielded = False  # to a younger request; only once, so that it cannot starve
         self.cached_tokens: int | None = None
 
         self.blocks: list[int] = []  # empty unless it is running
-        self.computed = 0  # tokens in the KV cache; while queued, in the prefix cache
+        self.computed = 0  # tokens scheduled so far; while queued, those in the prefix cache
 
         # tiles[consumed:reserved] have room in the embedding buffer; some of them have arrived.
         self.consumed = 0

@@ -1,5 +1,7 @@
 """Decides each step: `step = next_step()`, run it, `commit(step, tokens)`.
 
+The next step may be asked for before this one is committed, but no more than that one.
+
 A request is queued, holding no blocks, or running, holding blocks for all its known tokens.
 Nothing can deadlock, because the oldest request may take blocks and buffer room from any younger
 one that only waits, and whatever does not wait makes progress.
@@ -13,7 +15,7 @@ from operator import attrgetter
 
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
-from tilewire_decoder.scheduling.request import Request
+from tilewire_decoder.scheduling.request import PENDING, Request
 from tilewire_decoder.scheduling.step import Chunk, Step
 
 _ARRIVAL = attrgetter("arrival")
@@ -53,9 +55,10 @@ class Scheduler:
         self._enqueue(request)
 
     def remove(self, request: Request) -> None:
-        """Frees all that it holds. Safe during a step, since blocks are reused only in the next."""
+        """Frees all that it holds. Safe during a step, since only later steps reuse its blocks."""
         if request in self._requests:
             del self._requests[request]
+            request.has_left = True
             (self._running if request.blocks else self._queued).remove(request)
             self._release(request)
 
@@ -74,6 +77,8 @@ class Scheduler:
             if budget:
                 chunks.append(Chunk.of(request, min(request.runnable, budget)))
                 budget -= chunks[-1].end - chunks[-1].start
+        for chunk in chunks:
+            self._advance(chunk)
         return chunks
 
     def commit(self, step: Step, tokens: Sequence[int | None]) -> list[Output]:
@@ -81,21 +86,26 @@ class Scheduler:
         outputs = []
         for chunk, token in zip(step, tokens, strict=True):
             request = chunk.request
-            if request not in self._requests:
+            if request.has_left:
                 continue
-            request.computed = chunk.end
-            if chunk.inlays:
-                self.buffer.follow(request)
-            self._publish(chunk)
+            if chunk.blocks is request.blocks:  # or it has been preempted since
+                self._publish(chunk)
             if token is None:
                 continue
-            request.tokens.append(token)
+            request.tokens[chunk.end : chunk.end + 1] = [token]
             stopped = token in request.sampling.stop_token_ids
-            at_length = request.generated >= request.sampling.max_tokens
-            outputs.append(Output(request, token, stopped, at_length))
-            if stopped or at_length:
+            outputs.append(Output(request, token, stopped, chunk.is_last))
+            if stopped or chunk.is_last:
                 self.remove(request)
         return outputs
+
+    def _advance(self, chunk: Chunk) -> None:
+        request = chunk.request
+        request.computed = chunk.end
+        if chunk.inlays:
+            self.buffer.follow(request)
+        if chunk.samples and not chunk.is_last:
+            request.tokens.append(PENDING)
 
     def _grow_running(self) -> None:
         for request in list(self._running):
@@ -162,9 +172,8 @@ class Scheduler:
     def _idlers(self, claimant: Request) -> Iterator[Request]:
         """Running requests that only wait for tiles and must give way, youngest first."""
         for request in reversed(self._running):
-            if not request.runnable and (
-                request.arrival > claimant.arrival or not request.has_yielded
-            ):
+            waits = not request.runnable and request.computed < len(request.tokens)
+            if waits and (request.arrival > claimant.arrival or not request.has_yielded):
                 yield request
 
     def _preempt(self, victim: Request, claimant: Request) -> None:

@@ -31,6 +31,11 @@ class Chunk:
     inlays: Sequence[Inlay]
     samples: bool  # it ends at the last known token
 
+    @property
+    def is_last(self) -> bool:
+        """Whether the token that it samples is the last that max_tokens allows."""
+        return self.end + 1 >= self.request.prompt_length + self.request.sampling.max_tokens
+
     @classmethod
     def of(cls, request: Request, count: int) -> Self:
         start, end = request.computed, request.computed + count

@@ -1,0 +1,56 @@
+"""A program that compiles the grammar on stdin, and prints what is wrong with it, if anything.
+
+llguidance recurses without a bound: a long chain of $ref overflows its stack and ends the process.
+A compile cannot be interrupted either. So each new grammar is tried here, where that costs nothing.
+"""
+
+import resource
+import sys
+import threading
+from collections.abc import Sequence
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+_STACK_BYTES = 2 << 20  # a quarter of what the decoder's threads have
+_MEMORY_BYTES = 2 << 30
+
+
+class _Spellings:
+    """What llguidance asks of a tokenizer."""
+
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        self.tokens = [*tokens, b"\xff<end>"]  # a leading 0xff marks a special token
+        self.eos_token_id, self.bos_token_id = len(tokens), None
+
+    def __call__(self, _text: bytes) -> list[int]:
+        return []  # only forcing encodes text
+
+
+def tokenizer_of(tokens: Sequence[bytes]) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Spellings(tokens)))
+
+
+def started_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, grammar, log_level=0)
+    matcher.compute_bitmask()  # the first mask does much of the work
+    return matcher
+
+
+def first_line(error: str) -> str:
+    """Without the parser's state, which llguidance appends."""
+    if error.startswith("NoExtension"):
+        return "no text fits it"
+    return repr(" ".join(error.partition("<state>")[0].split())[:300])
+
+
+def _try(grammar: str) -> None:
+    matcher = started_matcher(tokenizer_of([bytes([byte]) for byte in range(256)]), grammar)
+    if matcher.is_error():
+        sys.stdout.buffer.write(first_line(matcher.get_error()).encode())
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_try, args=[sys.stdin.read()]).start()

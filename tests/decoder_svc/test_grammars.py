@@ -1,0 +1,99 @@
+"""Random walks through each form's allowed tokens, judged by jsonschema and re."""
+
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tilewire.errors import Reason, RequestError
+from tilewire.sampling import Sampling
+from tilewire.v1.inference_pb2 import StructuredOutputs
+from tilewire_decoder.grammars.compiler import Compiler
+
+pytestmark = pytest.mark.anyio
+
+SPELLINGS = [*(bytes([byte]) for byte in range(256)), b"", b"", b'{"', b'"}', b'", "', b"total"]
+STOP, ROLE = 256, 257
+INVOICE = {
+    "type": "object",
+    "properties": {
+        "total": {"type": "integer", "minimum": 0, "maximum": 99},
+        "lines": {"type": "array", "items": {"$ref": "#/$defs/line"}, "maxItems": 3},
+    },
+    "required": ["total", "lines"],
+    "additionalProperties": False,
+    "$defs": {"line": {"anyOf": [{"type": "string", "maxLength": 4}, {"enum": ["猫", None]}]}},
+}
+OPTIONS = ["yes", 'say "no"\n', "yes, 猫 😀", "a|b", "/\\"]
+CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(20_000)} | {"20000": {"type": "null"}}
+
+
+async def compiled(stop_ids=(STOP,), compiler=None, **form):
+    async def spellings():
+        return SPELLINGS
+
+    form = StructuredOutputs(**form)
+    sampling = Sampling(99, structured_outputs=form, stop_token_ids=frozenset(stop_ids))
+    return await (compiler or Compiler()).grammar(sampling, b"salt", b"key", spellings)
+
+
+def allowed(grammar, answer):
+    return np.flatnonzero(np.unpackbits(grammar.allowed_after(answer), bitorder="little")).tolist()
+
+
+async def walks(**form):
+    compiler, texts = Compiler(), []
+    for seed in range(40):
+        grammar, rng, answer = await compiled(compiler=compiler, **form), random.Random(seed), []
+        while (token := rng.choice(allowed(grammar, answer))) != STOP:
+            assert token != ROLE
+            answer.append(token)
+        texts.append(b"".join(SPELLINGS[token] for token in answer).decode())
+    return texts
+
+
+async def test_every_walk_through_a_schema_fits_it():
+    texts = await walks(json_schema=json.dumps(INVOICE))
+    for text in texts:
+        jsonschema.validate(json.loads(text), INVOICE)
+        assert text.startswith('{"total": ')
+    assert len(set(texts)) > 30
+
+
+async def test_every_walk_through_a_regex_matches_it():
+    pattern = r"[0-9]{2}/(ab|é)+\n?"
+    assert all(re.fullmatch(pattern, text) for text in await walks(regex=pattern))
+
+
+async def test_walks_reach_every_choice_and_nothing_else():
+    assert set(await walks(choice={"options": OPTIONS})) == set(OPTIONS)
+
+
+async def test_a_resumed_answer_goes_on_where_it_was():
+    assert allowed(await compiled(regex="abc"), list(b"ab")) == [ord("c")]
+
+
+async def test_a_stop_token_cannot_end_an_answer_that_does_not_fit_yet():
+    grammar = await compiled(stop_ids=[STOP, ord("a")], regex="[ab]c")
+    assert (allowed(grammar, []), allowed(grammar, list(b"bc"))) == ([ord("b")], [ord("a"), STOP])
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ({"regex": "(a"}, "unclosed group"),
+        ({"json_schema": "{"}, "EOF"),
+        ({"json_schema": '{"type": "text"}'}, "Invalid type: text"),
+        ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),
+        ({"json_schema": '{"$ref": "#"}'}, "no text fits"),
+        ({"json_schema": json.dumps({"$ref": "#/$defs/0", "$defs": CHAIN})}, "too deeply nested"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_bad_form_is_refused_with_its_cause(form, message):
+    with pytest.raises(RequestError, match=message) as caught:
+        await compiled(**form)
+    assert caught.value.reason is Reason.INVALID_REQUEST

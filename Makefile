@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROTO_BIN := $(VENV)/protos/bin
 PROTOS := $(shell find protos -name '*.proto')
+GPU_TESTS := $(shell grep -rl --include='test_*.py' mark.gpu tests)
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 
-.PHONY: demo test lint bench soak protos check-protos pins
+.PHONY: demo test lint bench gpu-check soak protos check-protos pins
 
 demo: $(VENV)/installed
 	$(BIN)/tilewire run $(MODEL) "What is in this picture?" --image \
@@ -22,6 +23,13 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.against_transformers
+
+# With the Python at hand and nothing installed, as on a GPU image without a network.
+gpu-check: export PYTHONPATH := $(CURDIR):$(subst $() ,:,$(abspath gateway encoder_svc decoder_svc kernels))
+gpu-check: export PYTHONUNBUFFERED := 1
+gpu-check:
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
+	$(PYTHON) -m pytest -m gpu $(GPU_TESTS); tests=$$?; $(PYTHON) -m benchmarks.gpu && exit $$tests
 
 soak: $(VENV)/installed
 	$(BIN)/python -m tests.soak

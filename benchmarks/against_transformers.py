@@ -8,7 +8,8 @@ from collections import defaultdict
 import click
 import torch
 
-from benchmarks.limits import first_token_flops, matmul_rate
+from benchmarks.costs import prefill_flops, tower_flops
+from benchmarks.limits import matmul_rate
 from benchmarks.tilewire_server import serve
 from benchmarks.transformers_peer import Transformers
 from benchmarks.workload import MODEL
@@ -24,6 +25,7 @@ async def measure(rounds: int) -> None:
     shares, rates = [], []
     async with serve() as server:
         context = (await server.photo()).prompt_tokens
+        flops = tower_flops(model, 13) + prefill_flops(model.language, context)
         # Each row gets transformers' faster dtype. These runs also warm it up.
         one_tile = {"do_image_splitting": False}
         fastest = {
@@ -36,9 +38,7 @@ async def measure(rounds: int) -> None:
             theirs["first"].append(fastest["first"].first_token_seconds())
             before, photo, after = matmul_rate(), await server.photo(), matmul_rate()
             rates.append((before + after) / 2)
-            shares.append(
-                first_token_flops(model, 13, context) / photo.first_token_seconds / rates[-1]
-            )
+            shares.append(flops / photo.first_token_seconds / rates[-1])
             ours["first"].append(photo.first_token_seconds)
             ours["one"].append(photo.decode_rate)
             theirs["one"].append(fastest["one"].one_stream_rate(context))

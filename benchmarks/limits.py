@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 
-from tilewire.model.description import Description
 from tilewire_kernels.choice import choose_kernels
 from tilewire_kernels.onednn import OneDnnKernels, can_prepack
 
@@ -32,16 +31,3 @@ def matmul_rate() -> float:
             x = torch.randn(1024, depth).to(kernels.dtype)
             rates.append(2 * len(x) * depth * columns / median_seconds(partial(layer, x)))
     return max(rates)
-
-
-def first_token_flops(model: Description, tiles: int, tokens: int) -> float:
-    """Matrix products only, with the causal half of the language model's attention."""
-    tower, language = model.tower, model.language
-    patches = (model.tiling.tile_size // tower.patch_size) ** 2
-    tower_layer = tower.width * (4 * tower.width + 2 * tower.mlp_width + 2 * patches)
-    ends = tower.width * (3 * tower.patch_size**2 + language.width)
-    queries, keys = language.heads * language.head_dim, language.kv_heads * language.head_dim
-    layer = language.width * (2 * queries + 2 * keys + 3 * language.mlp_width) + queries * tokens
-    return 2 * (
-        tiles * patches * (tower.layers * tower_layer + ends) + tokens * language.layers * layer
-    )

@@ -2,10 +2,12 @@ import os
 
 # gRPC's fork handlers log noise into the children that the tests start.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+os.environ["TILEWIRE_DEVICE"] = "cpu"  # the tests that are for a GPU ask for it
 
 import pytest
 from hypothesis import settings
 
+import tests.support.device  # noqa: F401 (it must come before Triton)
 from tests.support.internvl import InternVl
 from tests.support.processes import serve
 from tests.support.reference import Reference

@@ -14,6 +14,7 @@ from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
 from tilewire.serving.replicas import Replica
 from tilewire.serving.status import status_as_errors
 from tilewire_decoder.scheduling.request import Tile
+from tilewire_kernels.reference import Kernels
 
 _DTYPES = {
     encoder_pb2.DTYPE_FLOAT32: (torch.float32, "F32"),
@@ -31,10 +32,13 @@ def _mismatch(problem: str) -> RequestError:
 class Encoders:
     """Only those that this decoder was given: a span names an encoder, and is no address."""
 
-    def __init__(self, replicas: Sequence[Replica], vision_fingerprint: str, width: int) -> None:
+    def __init__(
+        self, replicas: Sequence[Replica], vision_fingerprint: str, width: int, kernels: Kernels
+    ) -> None:
         self._replicas = replicas
         self._fingerprint = vision_fingerprint
         self._width = width
+        self._kernels = kernels
 
     async def pull(
         self, encoder: str, image_key: bytes, tiles: Sequence[Tile], timeout: float | None
@@ -51,7 +55,7 @@ class Encoders:
                     if not isinstance(message, PullResponse):
                         raise _mismatch(f"sent {received} rows for {expected} placeholders")
                     received += message.rows
-                    embeddings = await asyncio.to_thread(self._check, message, tile)
+                    embeddings = await asyncio.to_thread(self._receive, message, tile)
                     # Before the last tile is let go, or the answer could outrun this check.
                     if tile is tiles[-1] and isinstance(extra := await call.read(), PullResponse):
                         raise _mismatch(
@@ -74,6 +78,12 @@ class Encoders:
             "the decoder cannot reach the encoder that holds it; "
             "give gateways and decoders the same --encoder addresses",
         )
+
+    def _receive(self, message: PullResponse, tile: Tile) -> Tensor:
+        rows, kernels = self._check(message, tile), self._kernels
+        if kernels.device.type == "cpu":
+            return rows
+        return kernels.transfers.upload_aside(rows.to(kernels.dtype))
 
     def _check(self, message: PullResponse, tile: Tile) -> Tensor:
         name, data = f"tile {tile.index + 1}", bytearray(message.data)

@@ -75,7 +75,7 @@ class Group:
         """Every rank's columns side by side, on rank 0. The others get their own back."""
         if self.size == 1:
             return x
-        padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1]))
+        padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
         if self.rank:
             dist.gather(padded, dst=0)
             return x

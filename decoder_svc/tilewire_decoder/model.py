@@ -4,7 +4,7 @@ Projections that widen are split by their outputs, and those that narrow by thei
 half of a layer ends in one sum over the ranks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -16,15 +16,11 @@ from tilewire.sharding import Shard
 from tilewire_decoder.group import Group
 from tilewire_decoder.rope import rotations
 from tilewire_kernels.paging import KvCache, PagedBatch
-from tilewire_kernels.reference import HeadNorms, Kernels
+from tilewire_kernels.reference import HeadNorms, Kernels, Norm
 
 
-def _norm(
-    name: str, spec: Language, weights: Weights, kernels: Kernels
-) -> Callable[[Tensor], Tensor]:
-    return partial(
-        kernels.rms_norm, weight=kernels.parameter(weights(name)), epsilon=spec.norm_epsilon
-    )
+def _norm(name: str, spec: Language, weights: Weights, kernels: Kernels) -> Norm:
+    return Norm(kernels.parameter(weights(name)), None, spec.norm_epsilon)
 
 
 class _Layer:
@@ -41,26 +37,32 @@ class _Layer:
         if spec.qk_norm:
             q_norm, k_norm = (kernels.parameter(weights(f"{i}.{n}_norm")) for n in "qk")
             head_norms = HeadNorms(q_norm, k_norm, spec.norm_epsilon)
-        # The bias and the residual must enter each sum once, so only rank 0 adds them.
-        self._leads = group.rank == 0
-        out_bias = weights.optional(f"{i}.out.bias") if self._leads else None
+        # The bias must enter the sum once, so only rank 0 adds it.
+        out_bias = weights.optional(f"{i}.out.bias") if group.rank == 0 else None
+        rejoin = partial(kernels.rejoin, scale=None, total=group.sum if group.size > 1 else None)
+        next_norm = f"{i + 1}.attention_norm" if i + 1 < spec.layers else "norm"
 
-        self._sum = group.sum
-        self._attention_norm = _norm(f"{i}.attention_norm", spec, weights, kernels)
         self._qkv = kernels.linear(weights.stacked(qkv), qkv_bias)
         self._attend = partial(kernels.paged_attention, norms=head_norms)
-        self._out = kernels.linear(weights(f"{i}.out", columns=queries), out_bias)
-        self._mlp_norm = _norm(f"{i}.mlp_norm", spec, weights, kernels)
+        self._out = rejoin(
+            weights(f"{i}.out", columns=queries),
+            out_bias,
+            norm=_norm(f"{i}.mlp_norm", spec, weights, kernels),
+        )
         self._gate_up = kernels.linear(
             weights.stacked({f"{i}.gate": shard.mlp, f"{i}.up": shard.mlp}), activation="silu_gate"
         )
-        self._down = kernels.linear(weights(f"{i}.down", columns=shard.mlp))
+        self._down = rejoin(
+            weights(f"{i}.down", columns=shard.mlp),
+            None,
+            norm=_norm(next_norm, spec, weights, kernels),
+        )
 
-    def __call__(self, x: Tensor, rotation: Tensor, cache: KvCache, batch: PagedBatch) -> Tensor:
-        mixed = self._attend(self._qkv(self._attention_norm(x)), rotation, cache, batch)
-        x = self._sum(self._out(mixed, residual=x if self._leads else None))
-        gated = self._gate_up(self._mlp_norm(x))
-        return self._sum(self._down(gated, residual=x if self._leads else None))
+    def __call__(
+        self, stream: Tensor, normed: Tensor, rotation: Tensor, cache: KvCache, batch: PagedBatch
+    ) -> tuple[Tensor, Tensor]:
+        stream, normed = self._out(self._attend(self._qkv(normed), rotation, cache, batch), stream)
+        return self._down(self._gate_up(normed), stream)
 
 
 class LanguageModel:
@@ -79,12 +81,21 @@ class LanguageModel:
         self._vocabulary = shard.vocabulary
         self._vocabulary_sizes = [len(each.vocabulary) for each in shards]
         # The two largest first, while the copies that loading makes add to little else.
-        self._head = kernels.linear(weights("head", shard.vocabulary))
+        head = weights("head", shard.vocabulary)
+        if kernels.device.type == "cuda":
+            # cuBLAS takes a far slower path when the logits' rows are not 16 bytes apart.
+            head = torch.nn.functional.pad(head, (0, 0, 0, -len(head) % 8))
+        self._head = kernels.linear(head)
+        del head
         # Kept in the stored type: only the rows that a step looks up are converted.
-        self._table = weights("embed", shard.vocabulary).to(kernels.device, copy=True)
+        self._table = weights("embed", shard.vocabulary).to(
+            kernels.device, copy=True, memory_format=torch.contiguous_format
+        )
         self._rotations = rotations(spec, positions).to(kernels.device)
         self._layers = [_Layer(i, spec, shard, weights, kernels, group) for i in range(spec.layers)]
-        self._norm = _norm("norm", spec, weights, kernels)
+        self._first_norm = partial(
+            kernels.norm, norm=_norm("0.attention_norm", spec, weights, kernels)
+        )
 
     def embed(self, tokens: Tensor) -> Tensor:
         """This rank's part of the embeddings: zeros for tokens outside its slice of the table."""
@@ -92,15 +103,15 @@ class LanguageModel:
         held = rows.clamp(0, len(self._table) - 1)
         return torch.where((rows == held)[:, None], self._table[held], 0).to(self._dtype)
 
-    def __call__(
-        self, x: Tensor, positions: Tensor, caches: Sequence[KvCache], batch: PagedBatch
-    ) -> Tensor:
-        """From this rank's part of the embeddings, [tokens, width], to the hidden states."""
-        x, rotation = self._group.sum(x), self._rotations[positions]
+    def __call__(self, x: Tensor, caches: Sequence[KvCache], batch: PagedBatch) -> Tensor:
+        """From this rank's part of the embeddings, [tokens, width], to normed hidden states."""
+        stream, rotation = self._group.sum(x), self._rotations[batch.positions]
+        normed = self._first_norm(stream)
         for layer, cache in zip(self._layers, caches, strict=True):
-            x = layer(x, rotation, cache, batch)
-        return x
+            stream, normed = layer(stream, normed, rotation, cache, batch)
+        return normed
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Whole only on rank 0."""
-        return self._group.join_columns(self._head(self._norm(hidden)), self._vocabulary_sizes)
+        own = self._head(hidden)[:, : len(self._vocabulary)]
+        return self._group.join_columns(own, self._vocabulary_sizes)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewire_decoder.scheduling.request import PENDING, Request
 from tilewire_decoder.scheduling.step import Step
-from tilewire_kernels.paging import BLOCK_SIZE
+from tilewire_kernels.paging import BLOCK_SIZE, Run
 
 EMBEDDED = -1  # in place of a token whose row comes from a tile
 LAST_SAMPLES = -2  # less i: the token in row i of the last step's samples, still on the device
@@ -20,7 +20,7 @@ class Plan:
     number: int
     tokens: Sequence[int]  # empty in a heartbeat
     sampled_rows: Sequence[int]
-    runs: Sequence[tuple[int, int, Sequence[int]]]  # (start, end, blocks) of each chunk
+    runs: Sequence[Run]  # one for each chunk
 
     @classmethod
     def of(
@@ -42,6 +42,10 @@ class Plan:
                 sampled_rows.append(len(tokens) - 1)
         runs = [(c.start, c.end, c.blocks[: -(-c.end // BLOCK_SIZE)]) for c in step]
         return cls(number, tokens, sampled_rows, runs), inlays
+
+    @property
+    def has_inlays(self) -> bool:
+        return EMBEDDED in self.tokens
 
     def pack(self) -> list[int]:
         numbers = [self.number, len(self.tokens), len(self.sampled_rows), len(self.runs)]

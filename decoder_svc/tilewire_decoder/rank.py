@@ -1,10 +1,9 @@
 """What every rank does: hold a shard and its KV cache, and compute the plans that it is given."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import accumulate, count
 
 import torch
 from torch import Tensor
@@ -16,57 +15,86 @@ from tilewire.model.weights import read_weights
 from tilewire.serving.lost import ReplicaLostError
 from tilewire.settings import DecoderSettings
 from tilewire.sharding import plan_shards
+from tilewire_decoder.capacity import Capacity
+from tilewire_decoder.graphs import DecodeGraphs
 from tilewire_decoder.group import Group
 from tilewire_decoder.model import LanguageModel
-from tilewire_decoder.plan import Plan
-from tilewire_kernels.choice import choose_kernels
+from tilewire_decoder.plan import LAST_SAMPLES, Plan
+from tilewire_decoder.sampler import heaviest_row, sample
+from tilewire_kernels.comparison import compare_language_kernels
 from tilewire_kernels.paging import BLOCK_SIZE, PagedBatch
+from tilewire_kernels.reference import Kernels
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_KV_BYTES = 768 << 20
-
 
 class Rank:
+    @torch.inference_mode()
     def __init__(
         self,
         spec: Language,
         checkpoint: Checkpoint,
         settings: DecoderSettings,
+        kernels: Kernels,
         group: Group,
         on_step: Callable[[int], None],
     ) -> None:
-        kernels, shards = (
-            choose_kernels(settings.dtype, group.device),
-            plan_shards(spec, group.size),
-        )
+        on_gpu, shards = kernels.device.type == "cuda", plan_shards(spec, group.size)
+        shard = shards[group.rank]
         self.group = group
         self.kernels = kernels
-        self.overlaps = kernels.transfers.overlaps
         self.fingerprints = checkpoint.fingerprints()
-        self.max_model_len = _max_model_len(spec, settings)
+        self.capacity = capacity = Capacity.of(spec, settings, on_gpu)
+        self._on_step: Callable[[int], None] = lambda _step: None
+        self._graphs: DecodeGraphs | None = None
+        self._cache_shape = spec.layers, len(shard.kv_heads), spec.head_dim
+
         # Every rank has the same blocks, so the one with the most KV heads sets their number.
         head_bytes = 2 * spec.layers * spec.head_dim * BLOCK_SIZE * kernels.dtype.itemsize
-        block_bytes = head_bytes * max(len(shard.kv_heads) for shard in shards)
-        self.blocks = _count_blocks(block_bytes, self.max_model_len, settings)
-        if group.device.type == "cpu" and settings.kv_cache_memory_bytes:
-            _require_memory(settings.kv_cache_memory_bytes)
-        self._on_step = on_step
-
+        block_bytes = head_bytes * max(len(each.kv_heads) for each in shards)
+        asked_bytes = settings.kv_cache_memory_bytes
+        self.blocks = 0 if on_gpu else capacity.blocks_on_cpu(block_bytes, asked_bytes)
         if group.rank == 0:
-            logger.info(
-                "computing in %s; the KV cache holds %d tokens", kernels, self.blocks * BLOCK_SIZE
-            )
+            logger.info("computing in %s", kernels)
+        heads = len(shard.heads), len(shard.kv_heads), spec.head_dim
+        StartupError.raise_any(
+            compare_language_kernels(kernels, spec.width, len(shard.mlp), heads, spec.qk_norm)
+        )
         with read_weights(checkpoint, "language", quiet=group.rank > 0) as weights:
-            self._model = LanguageModel(spec, shards, weights, kernels, group, self.max_model_len)
-        kv_heads = len(shards[group.rank].kv_heads)
-        self._caches = [
-            kernels.kv_cache(self.blocks, kv_heads, spec.head_dim) for _ in range(spec.layers)
-        ]
+            self._model = LanguageModel(
+                spec, shards, weights, kernels, group, capacity.max_model_len
+            )
+        graphs = kernels.replayable and not settings.enforce_eager
         group.agree(
             f"model {self.fingerprints.description}, weights {self.fingerprints.language}, "
-            f"{kernels.dtype_name}, {self.max_model_len} tokens and {self.blocks} blocks"
+            f"{kernels.dtype_name}, {capacity}, {self.blocks} blocks and graphs {graphs}"
         )
+
+        if on_gpu or kernels.unproven:
+            self._take_heaviest_step()
+        if on_gpu:
+            # torch still holds what that step took at its peak, so this counts it.
+            memory = torch.cuda.mem_get_info(kernels.device)
+            share = settings.gpu_memory_utilization
+            self.blocks = group.least(
+                capacity.blocks_on_gpu(block_bytes, asked_bytes, share, *memory)
+            )
+            torch.cuda.empty_cache()
+        self._allocate(self.blocks + graphs)
+        if graphs:
+            self._graphs = DecodeGraphs(
+                self._forward,
+                capacity.step_sequences,
+                capacity.request_blocks,
+                spare_block=self.blocks,
+                transfers=kernels.transfers,
+            )
+        if group.rank == 0:
+            replayed = (
+                f"; graphs replay up to {self._graphs.sizes[-1]} decodes" if self._graphs else ""
+            )
+            logger.info("the KV cache holds %d tokens%s", self.blocks * BLOCK_SIZE, replayed)
+        self._on_step = on_step  # only now, or the watchdog would time the compiler
 
     def follow(self) -> None:
         """The life of every rank but 0."""
@@ -89,51 +117,59 @@ class Rank:
 
     @torch.inference_mode()
     def compute(
-        self, plan: Plan, inlays: Sequence[tuple[int, Tensor]] = (), _last: Tensor | None = None
+        self,
+        plan: Plan,
+        inlays: Sequence[tuple[int, Tensor]] = (),
+        last_samples: Tensor | None = None,
     ) -> Tensor:
-        """Returns the sampled rows' logits. Rank 0 alone has `inlays`: (first row, embeddings)."""
+        """Queues the plan, and returns the sampled rows' logits. Rank 0 alone has the rest."""
         self._on_step(plan.number)
+        transfers = self.kernels.transfers
         if not plan.tokens:
-            return torch.empty(0, 0)
-        device = self.group.device
-        x = self._model.embed(torch.tensor(plan.tokens, device=device))
+            if transfers.is_lost():
+                raise RuntimeError(f"{transfers.device} has stopped working")
+            return torch.empty(0, 0, device=transfers.device)
+        tokens = self._tokens(plan, last_samples)
+        if self._graphs and self._graphs.fits(len(tokens), len(plan.runs)) and not plan.has_inlays:
+            hidden = self._graphs.replay(tokens, plan.runs)
+        else:
+            hidden = self._forward(tokens, PagedBatch.of(plan.runs, transfers), inlays)
+        if not plan.sampled_rows:
+            return hidden[:0]
+        if len(plan.sampled_rows) < len(hidden):
+            hidden = hidden[transfers.upload(plan.sampled_rows)]
+        return self._model.logits(hidden)
+
+    def _tokens(self, plan: Plan, last_samples: Tensor | None) -> Tensor:
+        tokens = self.kernels.transfers.upload(plan.tokens)
+        if (needed := LAST_SAMPLES + 1 - min(plan.tokens)) <= 0:
+            return tokens
+        known = tokens.new_empty(needed) if last_samples is None else last_samples[:needed]
+        self.group.spread(known)
+        rows = LAST_SAMPLES - tokens
+        return torch.where(rows >= 0, known[rows.clamp(min=0)], tokens)
+
+    def _forward(
+        self, tokens: Tensor, batch: PagedBatch, inlays: Sequence[tuple[int, Tensor]] = ()
+    ) -> Tensor:
+        x = self._model.embed(tokens)
         for row, embeddings in inlays:  # the other ranks get them in the sum of the embeddings
             x[row : row + len(embeddings)] = embeddings
-        positions = [position for start, end, _ in plan.runs for position in range(start, end)]
-        batch = PagedBatch.of(plan.runs, device)
-        hidden = self._model(x, torch.tensor(positions, device=device), self._caches, batch)
-        if not plan.sampled_rows:
-            return torch.empty(0, 0)
-        return self._model.logits(hidden[list(plan.sampled_rows)])
+        return self._model(x, self._caches, batch)
 
+    def _allocate(self, blocks: int) -> None:
+        layers, kv_heads, head_dim = self._cache_shape
+        self._caches = [self.kernels.kv_cache(blocks, kv_heads, head_dim) for _ in range(layers)]
 
-def _max_model_len(spec: Language, settings: DecoderSettings) -> int:
-    length = settings.max_model_len or spec.default_positions
-    if length > spec.max_positions:
-        raise StartupError(
-            f"--max-model-len is {length:,}, but the model reaches only "
-            f"{spec.max_positions:,} tokens; lower it"
-        )
-    return length
-
-
-def _require_memory(cache_bytes: int) -> None:
-    """The system grants any amount at first, and ends the process once the cache has filled."""
-    if cache_bytes > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
-        raise StartupError(
-            f"--kv-cache-memory-bytes is {cache_bytes:,}, but this machine has {memory:,}; lower it"
-        )
-
-
-def _count_blocks(block_bytes: int, max_model_len: int, settings: DecoderSettings) -> int:
-    needed = -(-max_model_len // BLOCK_SIZE)
-    if settings.kv_cache_memory_bytes is None:
-        return max(needed, min(_DEFAULT_KV_BYTES // block_bytes, needed * settings.max_num_seqs))
-    blocks = settings.kv_cache_memory_bytes // block_bytes
-    if blocks < needed:
-        raise StartupError(
-            f"the KV cache would hold {blocks * BLOCK_SIZE:,} tokens, but one request may need "
-            f"{max_model_len:,}; raise --kv-cache-memory-bytes to {needed * block_bytes} "
-            "or lower --max-model-len"
-        )
-    return blocks
+    def _take_heaviest_step(self) -> None:
+        """It compiles every kernel, connects the ranks, and shows how much memory a step needs."""
+        self._allocate(1)
+        for cache in self._caches:
+            cache.keys.zero_(), cache.values.zero_()
+        runs = self.capacity.heaviest_step()
+        ends = list(accumulate(end - start for start, end, _ in runs))
+        plan = Plan(0, [LAST_SAMPLES] * ends[-1], [end - 1 for end in ends], runs)
+        logits = self.compute(plan, last_samples=self.kernels.transfers.upload([0]))
+        if self.group.rank == 0:
+            rows = [heaviest_row(logits.shape[1])] * len(logits)
+            sample(logits, rows, self.kernels.transfers).wait()

@@ -24,7 +24,8 @@ _DISCARDED = Row(Sampling(max_tokens=1, temperature=0), [], 0)
 
 class Runner:
     def __init__(self, rank: Rank) -> None:
-        self.overlaps = rank.overlaps
+        # Worth it where the host need not wait for the device. The interpreter follows suit.
+        self.overlaps = rank.kernels.device.type == "cuda" or rank.kernels.replayable
         self._rank = rank
         self._steps = 0
         self._sampled_rows: dict[Request, int] = {}

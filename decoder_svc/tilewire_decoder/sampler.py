@@ -51,9 +51,17 @@ class Samples:
     wait: Callable[[], list[Sample | None]]  # None for a row with non-finite logits
 
 
+def heaviest_row(vocabulary: int) -> Row:
+    """One that takes every path through `sample`, for the warm-up."""
+    sampling = Sampling(
+        1, top_k=vocabulary - 1, top_p=0.9, repetition_penalty=2, logit_bias={0: 1}, logprobs=1
+    )
+    return Row(sampling, [0], 1, vocabulary - 1, np.ones(1, np.uint8))
+
+
 def sample(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> Samples:
     """`logits` is [rows, vocabulary], and may be changed."""
-    logits = logits.float()
+    logits = logits.float().contiguous()
     finite = logits.sum(1).isfinite()
     sizes = [row.vocabulary or logits.shape[1] for row in rows]
     if min(sizes) < logits.shape[1]:

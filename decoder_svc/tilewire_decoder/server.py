@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
+import torch
+
 from tilewire.errors import Reason, RequestError, StartupError
 from tilewire.internal.v1 import decoder_pb2, decoder_pb2_grpc
 from tilewire.internal.v1.decoder_pb2 import GenerateRequest
@@ -13,6 +15,7 @@ from tilewire.internal.v1.replica_pb2 import DecoderState, DescribeResponse
 from tilewire.model.description import Description
 from tilewire.model.opening import OpenModel, open_model
 from tilewire.progress import Progress
+from tilewire.serving.lost import stopping_the_start
 from tilewire.serving.replicas import watch_replicas
 from tilewire.serving.status import Context, errors_as_status
 from tilewire.serving.worker import ModelThread, serve_worker
@@ -27,7 +30,7 @@ from tilewire_decoder.runner import Runner
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
 from tilewire_decoder.scheduling.scheduler import Scheduler
-from tilewire_kernels.choice import NoDeviceError, choose_device
+from tilewire_kernels.choice import UnavailableError, choose_device, choose_kernels
 from tilewire_kernels.paging import BLOCK_SIZE
 
 if TYPE_CHECKING:
@@ -65,8 +68,10 @@ class DecoderService(decoder_pb2_grpc.DecoderServiceServicer):
             )
 
 
-def _buffer(description: Description, capacity_bytes: int) -> EmbeddingBuffer:
-    row_bytes = description.language.width * 4  # an encoder may send float32
+def _buffer(description: Description, rank: Rank) -> EmbeddingBuffer:
+    # An encoder may send float32, and on a CPU tiles are kept as they come.
+    itemsize = 4 if rank.kernels.device.type == "cpu" else rank.kernels.dtype.itemsize
+    row_bytes, capacity_bytes = description.language.width * itemsize, rank.capacity.buffer_bytes
     if capacity_bytes < (tile_bytes := description.tiling.rows_per_tile * row_bytes):
         raise StartupError(
             f"--embedding-buffer-bytes is {capacity_bytes}, less than one tile; "
@@ -76,19 +81,22 @@ def _buffer(description: Description, capacity_bytes: int) -> EmbeddingBuffer:
 
 
 def _load(model: OpenModel, settings: DecoderSettings, place: RankPlace) -> Rank:
-    try:
-        device = choose_device(settings.device, place.local_rank)
-    except NoDeviceError as error:
-        raise StartupError(str(error)) from error
-    group = Group(device, place.rank, settings.tensor_parallel_size, place.meeting)
-    on_step = Progress(place.progress).begin
-    return Rank(model.description.language, model.checkpoint, settings, group, on_step)
+    ids = settings.device_ids
+    if ids is not None and place.local_rank >= len(ids):
+        raise StartupError(f"--device-ids names {len(ids)} GPUs; name one for each rank here")
+    with stopping_the_start(UnavailableError, torch.OutOfMemoryError):
+        device = choose_device(settings.device, ids[place.local_rank] if ids else place.local_rank)
+        kernels = choose_kernels(
+            settings.dtype, device, settings.attention_backend, settings.disable_kernel
+        )
+        group = Group(device, place.rank, settings.tensor_parallel_size, place.meeting)
+        on_step = Progress(place.progress).begin
+        return Rank(model.description.language, model.checkpoint, settings, kernels, group, on_step)
 
 
 async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     model = open_model(settings.model, settings.load_format, settings.lora)
     description, language = model.description, model.description.language
-    buffer = _buffer(description, settings.embedding_buffer_bytes or 128 << 20)
     thread = ModelThread()
     rank = await thread.run(_load, model, settings, place)
     if place.rank:
@@ -96,21 +104,19 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     runner = Runner(rank)
     await thread.run(runner.self_test)
 
-    pool = BlockPool(rank.blocks, BLOCK_SIZE)
-    scheduler = Scheduler(
-        pool, buffer, settings.max_num_batched_tokens or 512, settings.max_num_seqs
-    )
+    pool, buffer = BlockPool(rank.blocks, BLOCK_SIZE), _buffer(description, rank)
+    scheduler = Scheduler(pool, buffer, rank.capacity.step_tokens, rank.capacity.step_sequences)
     engine = Engine(scheduler, runner, thread, settings.max_queued_requests)
     intake = Intake(
         rank.fingerprints,
         language.vocabulary,
-        rank.max_model_len,
+        rank.capacity.max_model_len,
         description.tiling.rows_per_tile,
     )
 
     def describe_replica() -> DescribeResponse:
         state = DecoderState(
-            max_model_len=rank.max_model_len,
+            max_model_len=rank.capacity.max_model_len,
             requests=len(scheduler),
             used_blocks=pool.capacity - pool.available,
             reserved_rows=buffer.reserved_rows,
@@ -119,7 +125,7 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
         return DescribeResponse(fingerprints=rank.fingerprints, decoder=state)
 
     async with watch_replicas(settings.encoder, "encoder", description.fingerprint) as replicas:
-        encoders = Encoders(replicas, rank.fingerprints.vision, language.width)
+        encoders = Encoders(replicas, rank.fingerprints.vision, language.width, rank.kernels)
         service = DecoderService(intake, engine, encoders)
         await serve_worker(
             settings,

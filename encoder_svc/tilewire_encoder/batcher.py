@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from tilewire.errors import RequestError
 from tilewire.internal.v1.encoder_pb2 import PullResponse
+from tilewire.serving.lost import ReplicaLostError
 from tilewire.serving.status import as_request_error
 from tilewire_encoder.pixels import Pixels
 
@@ -30,7 +31,11 @@ class Batcher:
         self._queue.append((pixels, result))
         self._has_work.set()
 
-    async def run(self) -> None:
+    async def run(self, batches_at_once: int = 1) -> None:
+        """With two, one batch's copies and packing overlap the other's pass through the tower."""
+        await asyncio.gather(*(self._work() for _ in range(batches_at_once)))
+
+    async def _work(self) -> None:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
@@ -48,6 +53,8 @@ class Batcher:
     async def _run_batch(self, batch: list[tuple[Pixels, asyncio.Future[Encoded]]]) -> None:
         try:
             outcomes = await self._encode([pixels for pixels, _ in batch])
+        except ReplicaLostError:
+            raise
         except Exception as error:
             outcomes = [as_request_error(error, "encoder")] * len(batch)
         self.encoded_tiles += len(batch)

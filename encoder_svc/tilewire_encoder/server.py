@@ -1,22 +1,28 @@
 """The encoder's process: loads the tower, then serves Stage and Pull."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import aclosing
 from functools import partial
+
+import torch
 
 from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1 import encoder_pb2, encoder_pb2_grpc
 from tilewire.internal.v1.encoder_pb2 import PullRequest, StageRequest, StageResponse
 from tilewire.internal.v1.replica_pb2 import DescribeResponse, EncoderState
-from tilewire.model.opening import open_model
+from tilewire.model.opening import OpenModel, open_model
+from tilewire.serving.lost import stopping_the_start
 from tilewire.serving.status import Context, errors_as_status
 from tilewire.serving.worker import ModelThread, serve_worker
 from tilewire.settings import EncoderSettings
-from tilewire_encoder.batcher import Batcher
+from tilewire_encoder.batcher import Batcher, Encoded
 from tilewire_encoder.cache import TileCache
 from tilewire_encoder.encoder import Encoder
+from tilewire_encoder.pixels import Pixels
 from tilewire_encoder.runner import Runner
 from tilewire_encoder.staging import Staging
+from tilewire_kernels.choice import UnavailableError, choose_device, choose_kernels
 
 
 class EncoderService(encoder_pb2_grpc.EncoderServiceServicer):
@@ -47,16 +53,31 @@ class EncoderService(encoder_pb2_grpc.EncoderServiceServicer):
                 await context.write(tile)
 
 
+def _load(model: OpenModel, settings: EncoderSettings) -> Runner:
+    with stopping_the_start(UnavailableError, torch.OutOfMemoryError):
+        device = choose_device(settings.device, (settings.device_ids or [0])[0])
+        kernels = choose_kernels(
+            settings.dtype, device, settings.attention_backend, settings.disable_kernel
+        )
+        runner = Runner(model, kernels, settings.max_batch_tiles)
+    runner.warm_up()
+    return runner
+
+
 async def serve(settings: EncoderSettings) -> None:
     model = open_model(settings.model, settings.load_format, settings.lora)
     thread = ModelThread()
-    runner = await thread.run(Runner, model, settings.dtype, settings.device)
-    await thread.run(runner.self_test)
+    runner = await thread.run(_load, model, settings)
 
-    staging = Staging(settings.max_staged_bytes)
-    cache = TileCache(256 << 20 if (size := settings.encoder_cache_bytes) is None else size)
-    batch_tiles = settings.max_batch_tiles or runner.batch_tiles
-    batcher = Batcher(partial(thread.run, runner.run), batch_tiles)
+    async def encode(tiles: Sequence[Pixels]) -> list[Encoded]:
+        collect = await thread.run(runner.launch, tiles)
+        return await asyncio.to_thread(collect) if runner.on_gpu else collect()
+
+    if (cache_bytes := settings.encoder_cache_bytes) is None:
+        cache_bytes = 2 << 30 if runner.on_gpu else 256 << 20
+    staging, cache = Staging(settings.max_staged_bytes), TileCache(cache_bytes)
+    batch_tiles = runner.batch_tiles
+    batcher = Batcher(encode, batch_tiles)
     encoder = Encoder(model.description.tiling, staging, cache, batcher, batch_tiles)
     service = EncoderService(staging, encoder, runner.fingerprints.vision)
 
@@ -74,5 +95,5 @@ async def serve(settings: EncoderSettings) -> None:
         encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"].full_name,
         partial(encoder_pb2_grpc.add_EncoderServiceServicer_to_server, service),
         describe_replica,
-        batcher.run,
+        partial(batcher.run, 2 if runner.on_gpu else 1),
     )

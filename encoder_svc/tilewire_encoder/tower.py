@@ -11,27 +11,40 @@ from torch import Tensor
 
 from tilewire.model.description import Description, Tower
 from tilewire.model.weights import Weights
-from tilewire_kernels.reference import Activation, Kernels, Linear, merge_squares
+from tilewire_kernels.reference import Activation, Kernels, Linear, Norm, Rejoin, merge_squares
 
 _MERGED_NORM_EPSILON = 1e-5  # torch's default, which InternVL's projector keeps
 
 Function = Callable[[Tensor], Tensor]
 
 
-def _norm(name: str, epsilon: float, weights: Weights, kernels: Kernels) -> Function:
+def _norm(name: str, epsilon: float, weights: Weights, kernels: Kernels) -> Norm | None:
     if name not in weights:
-        return lambda x: x
-    weight = kernels.parameter(weights(name))
-    if (bias := weights.optional(f"{name}.bias")) is None:
-        return partial(kernels.rms_norm, weight=weight, epsilon=epsilon)
-    return partial(kernels.layer_norm, weight=weight, bias=kernels.parameter(bias), epsilon=epsilon)
+        return None
+    bias = weights.optional(f"{name}.bias")
+    bias = None if bias is None else kernels.parameter(bias)
+    return Norm(kernels.parameter(weights(name)), bias, epsilon)
+
+
+def _norm_before(layer: int, tower: Tower, weights: Weights, kernels: Kernels) -> Norm | None:
+    """After the last layer comes the tower's own, if it has one."""
+    name = f"{layer}.attention_norm" if layer < tower.used_layers else "norm"
+    return _norm(name, tower.norm_epsilon, weights, kernels)
+
+
+def _rejoin(name: str, norm: Norm | None, weights: Weights, kernels: Kernels) -> Rejoin:
+    bias, scale = weights.optional(f"{name}.bias"), weights.optional(f"{name}.scale")
+    return kernels.rejoin(weights(name), bias, scale, norm)
 
 
 def _linear(
     name: str, weights: Weights, kernels: Kernels, then: Activation | None = None
 ) -> Linear:
-    bias, scale = weights.optional(f"{name}.bias"), weights.optional(f"{name}.scale")
-    return kernels.linear(weights(name), bias, then, scale)
+    return kernels.linear(weights(name), weights.optional(f"{name}.bias"), then)
+
+
+def _as_function(norm: Norm | None, kernels: Kernels) -> Function:
+    return partial(kernels.norm, norm=norm) if norm else lambda x: x
 
 
 class _Layer:
@@ -40,21 +53,24 @@ class _Layer:
         qkv: dict[str, range | None] = dict.fromkeys([f"{i}.q", f"{i}.k", f"{i}.v"])
         qkv_bias = weights.stacked(qkv, ".bias") if tower.qkv_bias else None
 
-        self._attention_norm = norm(f"{i}.attention_norm")
         self._qkv = kernels.linear(weights.stacked(qkv), qkv_bias)
-        self._qk_norms = [norm(f"{i}.q_norm"), norm(f"{i}.k_norm")] if tower.qk_norm else []
+        self._qk_norms = [
+            partial(kernels.norm_in_place, norm=found)
+            for part in "qk"
+            if (found := norm(f"{i}.{part}_norm"))
+        ]
         self._attend = partial(kernels.tile_attention, heads=tower.heads)
-        self._out = _linear(f"{i}.out", weights, kernels)
-        self._mlp_norm = norm(f"{i}.mlp_norm")
+        self._out = _rejoin(f"{i}.out", norm(f"{i}.mlp_norm"), weights, kernels)
         self._up = _linear(f"{i}.up", weights, kernels, tower.activation)
-        self._down = _linear(f"{i}.down", weights, kernels)
+        next_norm = _norm_before(i + 1, tower, weights, kernels)
+        self._down = _rejoin(f"{i}.down", next_norm, weights, kernels)
 
-    def __call__(self, x: Tensor, tiles: int) -> Tensor:
-        qkv = self._qkv(self._attention_norm(x))
+    def __call__(self, stream: Tensor, normed: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
+        qkv = self._qkv(normed)
         for norm, part in zip(self._qk_norms, qkv.chunk(3, dim=1), strict=False):
-            part.copy_(norm(part))
-        x = self._out(self._attend(qkv, tiles), residual=x)
-        return self._down(self._up(self._mlp_norm(x)), residual=x)
+            norm(part)
+        stream, normed = self._out(self._attend(qkv, tiles), stream)
+        return self._down(self._up(normed), stream)
 
 
 class VisionTower:
@@ -78,10 +94,9 @@ class VisionTower:
         self._positions = kernels.parameter(_resized(positions, self._side))
 
         self._layers = [_Layer(i, tower, weights, kernels) for i in range(tower.used_layers)]
-        self._norm = _norm("norm", tower.norm_epsilon, weights, kernels)
-        self._projector: list[Function] = [
-            _norm("merged_norm", _MERGED_NORM_EPSILON, weights, kernels)
-        ]
+        self._first_norm = _as_function(_norm_before(0, tower, weights, kernels), kernels)
+        merged_norm = _norm("merged_norm", _MERGED_NORM_EPSILON, weights, kernels)
+        self._projector = [_as_function(merged_norm, kernels)]
         if "project_again" in weights:
             self._projector.append(_linear("project", weights, kernels, "gelu"))
             self._projector.append(_linear("project_again", weights, kernels))
@@ -93,11 +108,12 @@ class VisionTower:
         tiles, width = len(pixels), self._spec.width
         x = self._embed(self._patches(pixels), residual=self._positions.repeat(tiles, 1))
         leading = self._class_tokens.expand(tiles, -1, -1)
-        x = torch.cat([leading, x.view(tiles, -1, width)], dim=1).flatten(0, 1)
+        stream = torch.cat([leading, x.view(tiles, -1, width)], dim=1).flatten(0, 1)
+        normed = self._first_norm(stream)
         for layer in self._layers:
-            x = layer(x, tiles)
+            stream, normed = layer(stream, normed, tiles)
 
-        patches = self._norm(x).view(tiles, -1, width)[:, len(self._class_tokens) :]
+        patches = normed.view(tiles, -1, width)[:, len(self._class_tokens) :]
         x = merge_squares(patches.reshape(tiles, self._side, self._side, width), self._spec.merge)
         if self._spec.column_major:
             side = self._side // self._spec.merge

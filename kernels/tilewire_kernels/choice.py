@@ -1,6 +1,9 @@
 """The one place where device, collective backend, dtype and kernels are chosen."""
 
 import logging
+import os
+from collections.abc import Collection
+from importlib.util import find_spec
 
 import torch
 
@@ -11,25 +14,27 @@ from tilewire_kernels.reference import Kernels
 
 logger = logging.getLogger(__name__)
 
-
-class NoDeviceError(Exception):
-    pass
+_AMPERE = 8  # the first generation with bfloat16, and the oldest that Triton supports
 
 
-def choose_device(kind: str, local_rank: int = 0) -> torch.device:
-    """`kind` is "auto", "cpu" or the accelerator's type. Raises NoDeviceError if there is none."""
+class UnavailableError(Exception):
+    """A flag asks for a device or a backend that this machine lacks."""
+
+
+def choose_device(kind: str, index: int = 0) -> torch.device:
+    """`kind` is "auto", "cpu" or the accelerator's type."""
     found = torch.accelerator.current_accelerator(check_available=True)
     # Apple's GPU has no collectives, and on it the reference kernels lose to the CPU's.
     if kind == "cpu" or (kind == "auto" and (found is None or found.type == "mps")):
         return torch.device("cpu")
     count = torch.accelerator.device_count() if found and kind in ("auto", found.type) else 0
-    if found is None or local_rank >= count:
-        raise NoDeviceError(
-            f"--device {kind} needs {local_rank + 1} such devices here, but torch finds {count}; "
-            "lower --tensor-parallel-size or use --device cpu"
+    if found is None or index >= count:
+        raise UnavailableError(
+            f"--device {kind} needs device number {index}, but torch finds {count} here; "
+            "lower --tensor-parallel-size, change --device-ids or use --device cpu"
         )
-    torch.accelerator.set_device_index(local_rank)  # for this thread
-    return torch.device(found.type, local_rank)
+    torch.accelerator.set_device_index(index)  # for this thread
+    return torch.device(found.type, index)
 
 
 def collective_backend(device: torch.device) -> str:
@@ -37,13 +42,26 @@ def collective_backend(device: torch.device) -> str:
     return torch.distributed.get_default_backend_for_device(device)
 
 
-def choose_kernels(dtype_name: str, device: torch.device | None = None) -> Kernels:
+def choose_kernels(
+    dtype_name: str,
+    device: torch.device | None = None,
+    attention: str = "auto",
+    disabled: Collection[str] = (),
+) -> Kernels:
     """The fastest kernels for the device, by default the CPU. `dtype_name` may be "auto"."""
-    on_cpu = device is None or device.type == "cpu"
-    if dtype_name == "auto":
-        dtype_name = "float32" if on_cpu and not has_bfloat16_instructions() else "bfloat16"
-    dtype: torch.dtype = getattr(torch, dtype_name)
-    if not on_cpu or dtype == torch.float16:
+    device = device or torch.device("cpu")
+    dtype: torch.dtype = _best_dtype(device) if dtype_name == "auto" else getattr(torch, dtype_name)
+    if device.type == "cuda":
+        return _gpu_kernels(dtype, device, attention, disabled)
+    if attention == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+        from tilewire_kernels.cuda.kernels import Chip, TritonKernels
+
+        return TritonKernels(dtype, device, Chip(processors=1, shared_bytes=0), None, disabled)
+    if attention in ("triton", "flash-attn"):
+        raise UnavailableError(
+            f"--attention-backend {attention} needs a GPU, but the device is {device}; leave it out"
+        )
+    if device.type != "cpu" or dtype == torch.float16 or attention == "reference":
         return Kernels(dtype, device)
     if libraries := runnable_libraries():
         return NativeKernels(dtype, libraries[0])
@@ -52,3 +70,39 @@ def choose_kernels(dtype_name: str, device: torch.device | None = None) -> Kerne
         "reinstall tilewire where a C++ compiler with OpenMP is available"
     )
     return OneDnnKernels(dtype) if can_prepack(dtype) else Kernels(dtype)
+
+
+def _best_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cpu" and not has_bfloat16_instructions():
+        return torch.float32
+    if device.type == "cuda" and torch.cuda.get_device_properties(device).major < _AMPERE:
+        return torch.float16
+    return torch.bfloat16
+
+
+def _gpu_kernels(
+    dtype: torch.dtype, device: torch.device, attention: str, disabled: Collection[str]
+) -> Kernels:
+    card = torch.cuda.get_device_properties(device)
+    if card.major < _AMPERE or not find_spec("triton"):
+        problem = "the GPU kernels need Triton and compute capability 8.0 or more"
+        if attention in ("triton", "flash-attn"):
+            raise UnavailableError(f"{problem}; leave out --attention-backend {attention}")
+        logger.warning("%s, so answers on this %s will be slower", problem, card.name)
+        return Kernels(dtype, device)
+
+    from tilewire_kernels.cuda.flash import find_flash_attention
+    from tilewire_kernels.cuda.kernels import Chip, TritonKernels
+
+    flash = find_flash_attention(card.major, dtype) if attention in ("auto", "flash-attn") else None
+    if attention == "flash-attn" and not flash:
+        raise UnavailableError(
+            f"no flash-attn is installed that runs {dtype} on this {card.name}; "
+            "install the flash-attn extra, or use --attention-backend triton"
+        )
+    if attention == "reference":
+        disabled = [*disabled, "prefill", "decode"]
+    shared_bytes = getattr(card, "shared_memory_per_block_optin", 0)  # ROCm's builds lack it
+    return TritonKernels(
+        dtype, device, Chip(card.multi_processor_count, shared_bytes), flash, disabled
+    )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tilewire_kernels.reference import Activation, Kernels, Linear, activate, finish
+from tilewire_kernels.reference import Activation, Kernels, Linear, finish
 
 
 def has_bfloat16_instructions() -> bool:
@@ -45,7 +45,7 @@ class OneDnnKernels(Kernels):
         def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
             out: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, *fused)
             if activation == "silu_gate":
-                out = activate(out, activation)
+                out = self.activate(out, activation)
             return finish(out, scale, residual)
 
         return layer

@@ -1,5 +1,6 @@
 """Each operation in plain torch. This defines what the tuned forms must compute."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -12,6 +13,15 @@ from tilewire_kernels.transfers import transfers_for
 
 # "silu_gate" takes the gate's weights stacked on the values', has no bias, and halves the width.
 Activation = Literal["gelu", "gelu_tanh", "silu_gate"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A layer norm if it has a bias, otherwise an RMS norm."""
+
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -28,15 +38,9 @@ class Linear(Protocol):
         """activation(x @ weight.T + bias) * scale + residual, for x of [rows, depth]."""
 
 
-def activate(x: Tensor, activation: Activation | None) -> Tensor:
-    if activation == "gelu":
-        return functional.gelu(x)
-    if activation == "gelu_tanh":
-        return functional.gelu(x, approximate="tanh")
-    if activation == "silu_gate":
-        gate, value = x.chunk(2, dim=-1)
-        return functional.silu(gate) * value
-    return x
+class Rejoin(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Ends half a layer: the new residual stream, and its norm for the next half."""
 
 
 def finish(out: Tensor, scale: Tensor | None, residual: Tensor | None) -> Tensor:
@@ -52,6 +56,9 @@ class Kernels:
         self.dtype = dtype
         self.device = device or torch.device("cpu")
         self.transfers = transfers_for(self.device)
+        # Kernels that are compiled where they run, each with the flag that avoids it.
+        self.unproven: dict[str, str] = {}
+        self.replayable = False  # whether a CUDA graph can capture a step of decodes
 
     @property
     def dtype_name(self) -> str:
@@ -62,7 +69,7 @@ class Kernels:
 
     def parameter(self, tensor: Tensor) -> Tensor:
         """A copy to compute with, which no longer leans on the checkpoint's file."""
-        return tensor.to(self.device, self.dtype, copy=True)
+        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def linear(
         self,
@@ -76,22 +83,53 @@ class Kernels:
         scale = None if scale is None else self.parameter(scale)
 
         def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out = activate(functional.linear(x, weight, bias), activation)
+            out = self.activate(functional.linear(x, weight, bias), activation)
             return finish(out, scale, residual)
 
         return layer
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = x.float()
-        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
-        return (wide * scale).to(x.dtype) * weight
+    def activate(self, x: Tensor, activation: Activation | None) -> Tensor:
+        if activation == "gelu":
+            return functional.gelu(x)
+        if activation == "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+        if activation == "silu_gate":
+            gate, value = x.chunk(2, dim=-1)
+            return functional.silu(gate) * value
+        return x
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """Of each row of [rows, width]."""
+        if norm.bias is not None:
+            return functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.epsilon)
+        wide = x.float()
+        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.epsilon)
+        return (wide * scale).to(x.dtype) * norm.weight
+
+    def norm_in_place(self, x: Tensor, norm: Norm) -> None:
+        """`x` may be some of a wider tensor's columns."""
+        x.copy_(self.norm(x, norm))
+
+    def rejoin(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: Tensor | None,
+        norm: Norm | None,
+        total: Callable[[Tensor], Tensor] | None = None,
+    ) -> Rejoin:
+        """A linear layer that adds to the residual stream. `total` sums it over the ranks first."""
+        project = self.linear(weight, bias, scale=scale)
+
+        def layer(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+            stream = total(project(x)).add_(residual) if total else project(x, residual)
+            return stream, self.norm(stream, norm) if norm else stream
+
+        return layer
 
     def patches(self, pixels: Tensor, size: int, mean: Tensor, deviation: Tensor) -> Tensor:
         """uint8 [tiles, height, width, 3] to normalized [tiles * patches, size * size * 3]."""
-        normalized = (pixels.to(self.device) / 255 - mean) / deviation
+        normalized = (pixels / 255 - mean) / deviation
         return merge_squares(normalized.to(self.dtype), size)
 
     def kv_cache(self, blocks: int, kv_heads: int, head_dim: int) -> KvCache:
@@ -113,32 +151,44 @@ class Kernels:
         qkv: [tokens, (heads + 2 * kv_heads) * head_dim]
         rotation: float32 [tokens, head_dim], cosines then sines
         """
+        queries = self.rotate_and_store(qkv, rotation, cache, batch.slots, norms)
+        return self.attend(queries, cache, batch)
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotation: Tensor, cache: KvCache, slots: Tensor, norms: HeadNorms | None
+    ) -> Tensor:
+        """Returns the queries, [tokens, heads, head_dim]."""
         self._norm_heads(qkv, cache, norms)
         heads = qkv.unflatten(1, (-1, cache.head_dim))
         rotated = _rotate(heads[:, : -cache.kv_heads], rotation)
-        queries = rotated[:, : -cache.kv_heads]
-        blocks, offsets = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE
+        blocks, offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
         cache.keys[blocks, :, :, offsets] = rotated[:, -cache.kv_heads :]
         cache.values[blocks, :, offsets] = heads[:, -cache.kv_heads :]
+        return rotated[:, : -cache.kv_heads]
 
-        outputs = []
-        for query, length, table in zip(
-            queries.split(batch.query_starts.diff().tolist()),
-            batch.context_lengths.tolist(),
-            batch.block_tables,
-            strict=True,
-        ):
-            keys = cache.keys[table].permute(1, 0, 3, 2).flatten(1, 2)[None, :, :length]
-            values = cache.values[table].transpose(0, 1).flatten(1, 2)[None, :, :length]
-            visible = torch.ones(len(query), length, dtype=torch.bool, device=self.device)
+    def attend(self, queries: Tensor, cache: KvCache, batch: PagedBatch) -> Tensor:
+        """Causally, over all that the cache holds of each sequence. [tokens, heads * head_dim]"""
+        return self._attend_plainly(queries, cache, batch, range(len(batch.runs))).flatten(1)
+
+    def _attend_plainly(
+        self, queries: Tensor, cache: KvCache, batch: PagedBatch, sequences: range
+    ) -> Tensor:
+        """`queries` starts at the first of `sequences`."""
+        outputs, first = [], 0
+        for sequence in sequences:
+            (start, end), table = batch.runs[sequence], batch.block_tables[sequence]
+            keys = cache.keys[table].permute(1, 0, 3, 2).flatten(1, 2)[None, :, :end]
+            values = cache.values[table].transpose(0, 1).flatten(1, 2)[None, :, :end]
+            visible = torch.ones(end - start, end, dtype=torch.bool, device=self.device)
             mixed = functional.scaled_dot_product_attention(
-                query.transpose(0, 1)[None],
+                queries[first : first + end - start].transpose(0, 1)[None],
                 keys,
                 values,
-                attn_mask=visible.tril(length - len(query)),
+                attn_mask=visible.tril(start),
                 enable_gqa=True,
             )
-            outputs.append(mixed[0].transpose(0, 1).flatten(1))
+            outputs.append(mixed[0].transpose(0, 1))
+            first += end - start
         return torch.cat(outputs)
 
     def _norm_heads(self, qkv: Tensor, cache: KvCache, norms: HeadNorms | None) -> None:
@@ -146,7 +196,8 @@ class Kernels:
             heads, count = qkv.unflatten(1, (-1, cache.head_dim)), cache.kv_heads
             queries, keys = heads[:, : -2 * count], heads[:, -2 * count : -count]
             for part, weight in (queries, norms.query), (keys, norms.key):
-                part.copy_(self.rms_norm(part.flatten(0, 1), weight, norms.epsilon).view_as(part))
+                normed = self.norm(part.flatten(0, 1), Norm(weight, None, norms.epsilon))
+                part.copy_(normed.view_as(part))
 
     def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
         """Full attention within each tile. qkv: [tiles * positions, 3 * heads * head_dim]"""

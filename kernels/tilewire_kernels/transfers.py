@@ -11,8 +11,6 @@ from torch import Tensor
 class Transfers:
     """For a device without streams, such as the CPU, where each copy is done when it returns."""
 
-    overlaps = False  # whether the host runs ahead of the device
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -35,8 +33,6 @@ class Transfers:
 
 class CudaTransfers(Transfers):
     """torch's allocator of pinned memory reuses a buffer only once its copy is done."""
-
-    overlaps = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

@@ -13,6 +13,8 @@ from tilewire.sampling import Sampling
 from tilewire_decoder.sampler import Row, sample
 from tilewire_kernels.transfers import Transfers, transfers_for
 
+pytestmark = pytest.mark.gpu
+
 DRAWS = 4000
 
 

@@ -12,7 +12,7 @@ from tilewire_kernels.native.kernels import NativeKernels
 from tilewire_kernels.native.library import NativeLibrary, runnable_libraries
 from tilewire_kernels.onednn import OneDnnKernels, can_prepack
 from tilewire_kernels.paging import BLOCK_SIZE, PagedBatch
-from tilewire_kernels.reference import Kernels
+from tilewire_kernels.reference import Kernels, Norm
 
 EXACT = Kernels(torch.float64)
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
@@ -96,8 +96,8 @@ def test_activations_at_extremes(kernels, dtype, activation):
 def test_rms_norm(kernels, dtype):
     for rows, width in [(1, 5), (40, 96), (3, 577)]:
         x, weight = torch.randn(rows, width).to(dtype), torch.randn(width).to(dtype)
-        exact = EXACT.rms_norm(x.double(), weight.double(), 0.1)
-        assert_close(kernels.rms_norm(x, weight, 0.1), exact, dtype)
+        exact = EXACT.norm(x.double(), Norm(weight.double(), None, 0.1))
+        assert_close(kernels.norm(x, Norm(weight, None, 0.1)), exact, dtype)
 
 
 def attend_in_steps(kernels, heads, kv_heads, head_dim, steps, qkv, rotation):
@@ -109,7 +109,7 @@ def attend_in_steps(kernels, heads, kv_heads, head_dim, steps, qkv, rotation):
     for runs in steps:
         batch = PagedBatch.of(
             [(start, end, range(15 + s, -1, -3)) for s, (start, end) in runs.items()],
-            kernels.device,
+            kernels.transfers,
         )
         x = torch.cat([qkv[s, start:end] for s, (start, end) in runs.items()]).to(kernels.dtype)
         angles = torch.cat([rotation[start:end] for start, end in runs.values()])

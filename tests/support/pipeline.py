@@ -15,19 +15,28 @@ from tilewire_decoder.scheduling.scheduler import Scheduler
 from tilewire_encoder import runner as encoder
 from tilewire_encoder.pixels import cut_tiles
 from tilewire_gateway.prompt import PromptBuilder
+from tilewire_kernels.choice import choose_kernels
 from tilewire_kernels.paging import BLOCK_SIZE
 
 
 class Pipeline:
     def __init__(
-        self, folder, dtype="float32", group=None, lora=None, load_format="auto", **settings
+        self,
+        folder,
+        dtype="float32",
+        group=None,
+        lora=None,
+        load_format="auto",
+        kernels=None,
+        **settings,
     ):
+        kernels = kernels or choose_kernels(dtype)
         model = open_model(str(folder), load_format, lora)
         self.description = model.description
         self.prompts = PromptBuilder(folder, model.description, dummy=load_format == "dummy")
-        self.encoder = encoder.Runner(model, dtype, "cpu")
-        self._dtype = getattr(torch, dtype)
-        self._rank = load_rank(model, group, dtype=dtype, **settings)
+        self.encoder = encoder.Runner(model, kernels)
+        self._kernels = kernels
+        self._rank = load_rank(model, group, kernels, **settings)
         self.decoder = decoder.Runner(self._rank)
 
     def prepare(self, chat, max_dynamic_patch=None):
@@ -38,7 +47,9 @@ class Pipeline:
         pixels = [cut_tiles(image.data, tiling, budget, image.plan.grid) for image in prompt.images]
         encoded = [tile for image in pixels for tile in self.encoder.run(image)]
         embeddings = [
-            torch.frombuffer(bytearray(tile.data), dtype=self._dtype).view(tile.rows, tile.width)
+            torch.frombuffer(bytearray(tile.data), dtype=self._kernels.dtype)
+            .view(tile.rows, tile.width)
+            .to(self._kernels.device)
             for tile in encoded
         ]
         tiles = [

@@ -10,18 +10,18 @@ from tilewire.settings import DecoderSettings
 from tilewire_decoder.group import Group
 from tilewire_decoder.plan import Plan
 from tilewire_decoder.rank import Rank
+from tilewire_kernels.choice import choose_kernels
 
 CPU = torch.device("cpu")
 NEXT_MODEL = Plan(0, [], [], [])
 
 
-def load_rank(model, group=None, **changes):
+def load_rank(model, group=None, kernels=None, **changes):
+    kernels = kernels or choose_kernels("float32")
     defaults = {name: flag(name).default for name in flag_names(DecoderSettings)}
-    settings = DecoderSettings(
-        model="", **defaults | {"dtype": "float32", "max_num_seqs": 1} | changes
-    )
-    language = model.description.language
-    return Rank(language, model.checkpoint, settings, group or Group(CPU), lambda _step: None)
+    settings = DecoderSettings(model="", **defaults | {"max_num_seqs": 1} | changes)
+    language, group = model.description.language, group or Group(kernels.device)
+    return Rank(language, model.checkpoint, settings, kernels, group, lambda _step: None)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ class Weights:
             tensor = tensor[:, across]
         if update := self._checkpoint.updates.get(source.name):
             tensor = _product(update, down, across).view(tensor.shape).add_(tensor)
-        if not torch.stack(tensor.aminmax()).isfinite().all():
+        if (stored or update) and not torch.stack(tensor.aminmax()).isfinite().all():
             merged = ", with the adapter merged," if update else ""
             raise StartupError(f"{stored}{merged} has non-finite values; download or save it again")
         self._progress.update()

@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewire_kernels.native.library import NativeLibrary
 from tilewire_kernels.onednn import OneDnnKernels, has_bfloat16_instructions
 from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
-from tilewire_kernels.reference import Activation, HeadNorms, Linear
+from tilewire_kernels.reference import Activation, HeadNorms, Linear, Norm
 
 _ACTIVATION_CODES = {None: 0, "gelu_tanh": 1, "silu_gate": 2, "gelu": 3}
 _MAX_HEAD_DIM = 256
@@ -109,8 +109,10 @@ class NativeKernels(OneDnnKernels):
             weight = weight.bfloat16()
         return _PanelLinear(self._library, weight, bias, activation, scale)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        x = x.contiguous()
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.bias is not None:
+            return super().norm(x, norm)
+        x, weight, epsilon = x.contiguous(), norm.weight, norm.epsilon
         out = torch.empty_like(x)
         self._library.rms_norm(
             x.data_ptr(), weight.data_ptr(), out.data_ptr(), *x.shape, epsilon, self._bfloat16
@@ -137,7 +139,7 @@ class NativeKernels(OneDnnKernels):
         blocks = math.ceil(positions / BLOCK_SIZE)
         batch = PagedBatch.of(
             [(0, positions, range(tile * blocks, (tile + 1) * blocks)) for tile in range(tiles)],
-            self.device,
+            self.transfers,
         )
         cache = self.kv_cache(tiles * blocks, heads, head_dim)
         return self._attend(qkv, None, cache, batch, causal=False)

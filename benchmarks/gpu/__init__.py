@@ -1,0 +1,1 @@
+"""The GPU benchmark of `make gpu-check`."""

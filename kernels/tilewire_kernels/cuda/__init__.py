@@ -1,0 +1,1 @@
+"""GPU kernels in Triton. Matrix products stay with cuBLAS."""

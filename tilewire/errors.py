@@ -11,6 +11,8 @@ class Reason(enum.Enum):
 
     INVALID_REQUEST = enum.auto()
     INVALID_IMAGE = enum.auto()
+    FETCH_FAILED = enum.auto()
+    REQUEST_TOO_LARGE = enum.auto()
     CONTEXT_LENGTH_EXCEEDED = enum.auto()
     UNSUPPORTED = enum.auto()
     MODEL_NOT_FOUND = enum.auto()
@@ -27,6 +29,8 @@ _PROBLEMS_SHOWN = 5
 _CODES = {
     Reason.INVALID_REQUEST: StatusCode.INVALID_ARGUMENT,
     Reason.INVALID_IMAGE: StatusCode.INVALID_ARGUMENT,
+    Reason.FETCH_FAILED: StatusCode.UNAVAILABLE,
+    Reason.REQUEST_TOO_LARGE: StatusCode.INVALID_ARGUMENT,
     Reason.CONTEXT_LENGTH_EXCEEDED: StatusCode.INVALID_ARGUMENT,
     Reason.UNSUPPORTED: StatusCode.INVALID_ARGUMENT,
     Reason.MODEL_NOT_FOUND: StatusCode.NOT_FOUND,
@@ -40,13 +44,14 @@ _CODES = {
 class RequestError(Exception):
     """Fails one request. The message says what happened, with the numbers, and what to do."""
 
-    def __init__(self, reason: Reason, message: str) -> None:
+    def __init__(self, reason: Reason, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.reason = reason
+        self.param = param  # the field at fault; only the HTTP door reports it
         self.code = _CODES.get(reason, StatusCode.INTERNAL)
 
     def about_image(self, index: int) -> "RequestError":
-        return RequestError(self.reason, f"image {index + 1}: {self}")
+        return RequestError(self.reason, f"image {index + 1}: {self}", self.param)
 
 
 class StartupError(Exception):

@@ -1,6 +1,7 @@
 """Reads an image's header. The gateway's plan and the encoder's pixels both start here."""
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from tilewire.tiles import Size
 
 # Named, because some of Pillow's other readers decode on opening or run outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-MAX_PIXELS = 128_000_000
+MAX_PIXELS = 128_000_000  # the default of --max-image-pixels
+BYTES_PER_PIXEL = 4  # as Pillow holds a colour image
 
-Image.MAX_IMAGE_PIXELS = None  # open_image applies MAX_PIXELS, with a message that names the size
+Image.MAX_IMAGE_PIXELS = None  # open_image applies the limit, with a message that names the size
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -25,6 +27,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _SIDEWAYS = {_TURNS[orientation] for orientation in (5, 6, 7, 8)}
 
 
@@ -40,30 +43,27 @@ class OpenImage:
 
 
 @contextmanager
-def open_image(data: bytes) -> Iterator[OpenImage]:
+def open_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Iterator[OpenImage]:
     """Opens without decoding. Whatever Pillow raises, here or in the block, fails the request."""
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        for size in _canvases(data):
+            _check_size(size, max_pixels)
+        with _open(data) as image:
             if image.mode in ("I", "F"):
                 raise RequestError(
                     Reason.INVALID_IMAGE,
                     "its samples are signed, 32-bit or floating-point, so the file does not say "
                     "which value is white; save it with 8 or 16 unsigned bits",
                 )
-            if image.width * image.height > MAX_PIXELS:
-                raise RequestError(
-                    Reason.INVALID_IMAGE,
-                    f"{image.width:,} x {image.height:,} pixels is over the limit of "
-                    f"{MAX_PIXELS:,}; scale the image down",
-                )
-            yield OpenImage(image, _turn(image))
+            _check_size(image.size, max_pixels)
+            yield OpenImage(image, _turn(image, data))
     except RequestError:
         raise
     except UnidentifiedImageError:
         raise RequestError(
             Reason.INVALID_IMAGE,
             f"these {len(data):,} bytes are not an image that can be read; "
-            f"send one of {', '.join(FORMATS)}",
+            f"send one of {', '.join(FORMATS)}, HEIC",
         ) from None
     except Exception as error:  # Pillow's readers raise many types on damaged files
         raise RequestError(
@@ -71,9 +71,74 @@ def open_image(data: bytes) -> Iterator[OpenImage]:
         ) from error
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    if image.format == "TIFF":  # Pillow turns these itself, size and pixels alike
+def _open(data: bytes) -> Image.Image:
+    brands = data[8 : min(int.from_bytes(data[:4]), 256)] if data[4:8] == b"ftyp" else b""
+    if not any(brand in brands for brand in _HEIC_BRANDS):
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise RequestError(
+            Reason.UNSUPPORTED, "HEIC needs the pillow-heif package; install it or send a JPEG"
+        ) from None
+    return HeifImageFile(io.BytesIO(data))  # type: ignore[no-untyped-call]
+
+
+def _check_size(size: Size, max_pixels: int) -> None:
+    if size[0] * size[1] > max_pixels:
+        raise RequestError(
+            Reason.INVALID_IMAGE,
+            f"{size[0]:,} x {size[1]:,} pixels is over the limit of {max_pixels:,}; "
+            "scale the image down or raise --max-image-pixels",
+        )
+
+
+def _canvases(data: bytes) -> Iterator[Size]:
+    """Sizes in the formats that can be animated, whose canvas Pillow allocates on opening."""
+    if data.startswith(b"\x89PNG"):
+        for kind, body in _png_chunks(data):
+            if kind == b"IHDR":
+                yield struct.unpack_from(">II", body)
+            elif kind == b"IDAT":
+                return
+    elif data.startswith(b"GIF8") and len(data) > 13:
+        width, height, flags = struct.unpack_from("<HHB", data, 6)
+        at = 13 + (6 << (flags & 7) if flags & 0x80 else 0)  # past the palette
+        while data[at] != ord(","):  # the first frame, which may reach beyond the screen
+            if data[at] == ord("!"):  # an extension: a label, then blocks up to an empty one
+                at += 2
+                while data[at]:
+                    at += data[at] + 1
+            at += 1
+        left, top, across, down = struct.unpack_from("<4H", data, at + 1)
+        yield max(width, left + across), max(height, top + down)
+    elif data[8:16] == b"WEBPVP8X":
+        yield 1 + int.from_bytes(data[24:27], "little"), 1 + int.from_bytes(data[27:30], "little")
+    elif data[8:16] == b"WEBPVP8L":
+        bits = int.from_bytes(data[21:25], "little")
+        yield 1 + (bits & 0x3FFF), 1 + (bits >> 14 & 0x3FFF)
+    elif data[8:16] == b"WEBPVP8 ":
+        width, height = struct.unpack_from("<HH", data, 26)
+        yield width & 0x3FFF, height & 0x3FFF
+
+
+def _png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    at, view = 8, memoryview(data)
+    while at + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, at)
+        if kind == b"IEND":
+            return
+        yield kind, view[at + 8 : at + 8 + length]
+        at += length + 12
+
+
+def _turn(image: Image.Image, data: bytes) -> Image.Transpose | None:
+    if image.format in ("TIFF", "HEIF"):  # their readers turn these, size and pixels alike
         return None
+    if image.format == "PNG" and "exif" not in image.info and b"eXIf" in data:
+        # It may follow the pixel data, where Pillow finds it only by decoding.
+        late = (bytes(body) for kind, body in _png_chunks(data) if kind == b"eXIf")
+        image.info["exif"] = next(late, b"")
     try:
         # The base class's method, since the PNG reader's own decodes the pixels first.
         return _TURNS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))

@@ -1,6 +1,7 @@
 """What each tier is started with. cli/flags.py has the defaults and the meanings."""
 
 from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
 
@@ -28,6 +29,7 @@ class EncoderSettings(WorkerSettings):
     max_batch_tiles: int | None
     encoder_cache_bytes: int | None
     max_staged_bytes: int
+    max_decoding_bytes: int
 
 
 @dataclass(frozen=True)
@@ -67,3 +69,11 @@ class GatewaySettings(TierSettings):
     served_model_name: str | None
     max_dynamic_patch: int | None
     request_timeout: float
+    max_request_bytes: int
+    max_image_pixels: int
+    limit_mm_per_prompt: int  # images
+    max_decoded_bytes: int
+    media_fetch_timeout: float
+    allowed_media_domains: tuple[str, ...]
+    allowed_media_networks: tuple[IPv4Network | IPv6Network, ...]
+    allowed_local_media_path: Path | None

@@ -2,23 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
 from tilewire.errors import Reason, RequestError
+from tilewire.images import BYTES_PER_PIXEL, MAX_PIXELS
 from tilewire.internal.v1.encoder_pb2 import PullResponse, StageRequest
 from tilewire.serving.status import as_request_error
 from tilewire.tiles import Tiling, tile_key
 from tilewire_encoder.batcher import Batcher, Encoded
+from tilewire_encoder.budget import Budget
 from tilewire_encoder.cache import TileCache
-from tilewire_encoder.pixels import cut_tiles
+from tilewire_encoder.pixels import Pixels, cut_tiles
 from tilewire_encoder.staging import Staging
 
 # A decoded photo is tens of megabytes, so only a few are decoded ahead of the tower.
 _MIN_DECODED_IMAGES = 4
-# Larger ones take up to a gigabyte while they are decoded, so they take turns.
-_LARGE_PIXELS = 13_000_000
 
 
 @dataclass
@@ -31,7 +30,13 @@ class _Encode:
 
 class Encoder:
     def __init__(
-        self, tiling: Tiling, staging: Staging, cache: TileCache, batcher: Batcher, batch_tiles: int
+        self,
+        tiling: Tiling,
+        staging: Staging,
+        cache: TileCache,
+        batcher: Batcher,
+        batch_tiles: int,
+        max_decoding_bytes: int = 768 << 20,
     ) -> None:
         self._tiling = tiling
         self._staging = staging
@@ -39,7 +44,7 @@ class Encoder:
         self._batcher = batcher
         self._encodes: dict[bytes, _Encode] = {}
         self._decoded_images = asyncio.Semaphore(max(_MIN_DECODED_IMAGES, 2 * batch_tiles))
-        self._large_decodes = ThreadPoolExecutor(1)
+        self._decoding = Budget(max_decoding_bytes)
         self._feeds: set[asyncio.Task[None]] = set()
 
     @property
@@ -91,12 +96,8 @@ class Encoder:
         async with self._decoded_images:
             if all(result.done() for result in results.values()):
                 return
-            grid = image.grid.width, image.grid.height
             try:
-                pixels = await asyncio.get_running_loop().run_in_executor(
-                    self._large_decodes if image.pixels > _LARGE_PIXELS else None,
-                    partial(cut_tiles, image.data, self._tiling, image.max_dynamic_patch, grid),
-                )
+                pixels = await self._cut(image)
                 if (last := max(results)) >= len(pixels):
                     raise RequestError(
                         Reason.MISMATCH,
@@ -111,3 +112,12 @@ class Encoder:
             for tile, result in results.items():
                 self._batcher.submit(pixels[tile], result)
             await asyncio.wait(results.values())
+
+    async def _cut(self, image: StageRequest) -> list[Pixels]:
+        grid = image.grid.width, image.grid.height
+        # The gateway has applied its limit. The file is held to the size that is paid for here.
+        most = image.pixels or MAX_PIXELS
+        async with self._decoding.spend(image.pixels * BYTES_PER_PIXEL):
+            return await asyncio.to_thread(
+                cut_tiles, image.data, self._tiling, image.max_dynamic_patch, grid, most
+            )

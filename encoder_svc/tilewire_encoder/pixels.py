@@ -5,16 +5,19 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from tilewire.errors import Reason, RequestError
-from tilewire.images import open_image
+from tilewire.images import MAX_PIXELS, open_image
 from tilewire.tiles import Size, Tiling
 
 Pixels = NDArray[np.uint8]  # [tile_size, tile_size, 3]
 
 _BAND_ROWS = 256
+_PNG_DEPTH_AT = 24
 
 
-def cut_tiles(data: bytes, tiling: Tiling, max_dynamic_patch: int, grid: Size) -> list[Pixels]:
-    image = original = decode(data)
+def cut_tiles(
+    data: bytes, tiling: Tiling, max_dynamic_patch: int, grid: Size, max_pixels: int = MAX_PIXELS
+) -> list[Pixels]:
+    image = original = decode(data, max_pixels)
     plan = tiling.plan(image.size, max_dynamic_patch)
     if plan.grid != grid:
         raise RequestError(
@@ -37,10 +40,12 @@ def cut_tiles(data: bytes, tiling: Tiling, max_dynamic_patch: int, grid: Size) -
     return tiles
 
 
-def decode(data: bytes) -> Image.Image:
+def decode(data: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """What a viewer shows: upright, 8-bit RGB, with white behind any transparency."""
-    with open_image(data) as opened:
+    with open_image(data, max_pixels) as opened:
         image = opened.stored
+        if image.format == "PNG" and "transparency" in image.info:
+            _scale_transparent_colour(image, depth=data[_PNG_DEPTH_AT])
         if image.mode.startswith("I;16"):
             image = _narrow(image)
         if image.has_transparency_data:
@@ -51,6 +56,15 @@ def decode(data: bytes) -> Image.Image:
     turn = opened.turn
     del opened  # and with it the stored pixels, before a turn makes one more copy
     return image if turn is None else image.transpose(turn)
+
+
+def _scale_transparent_colour(image: Image.Image, depth: int) -> None:
+    """Pillow scales these pixels to 8 bits, but not the value that marks the transparent ones."""
+    colour, most = image.info["transparency"], (1 << depth) - 1
+    if image.mode == "RGB" and depth == 16:
+        image.info["transparency"] = tuple(sample >> 8 for sample in colour)
+    elif image.mode == "L" and depth in (2, 4):
+        image.info["transparency"] = (colour & most) * 255 // most
 
 
 def _over_white(image: Image.Image) -> Image.Image:

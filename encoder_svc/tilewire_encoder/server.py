@@ -57,7 +57,9 @@ async def serve(settings: EncoderSettings) -> None:
     cache = TileCache(256 << 20 if (size := settings.encoder_cache_bytes) is None else size)
     batch_tiles = settings.max_batch_tiles or runner.batch_tiles
     batcher = Batcher(partial(thread.run, runner.run), batch_tiles)
-    encoder = Encoder(model.description.tiling, staging, cache, batcher, batch_tiles)
+    encoder = Encoder(
+        model.description.tiling, staging, cache, batcher, batch_tiles, settings.max_decoding_bytes
+    )
     service = EncoderService(staging, encoder, runner.fingerprints.vision)
 
     def describe_replica() -> DescribeResponse:

@@ -21,14 +21,17 @@ class Answer:
         for count, token in enumerate(tokens.token_ids, 1):
             self.length += 1
             choice.token_ids.append(token)
+            choice.logprobs.extend(tokens.logprobs[count - 1 : count])
             last = tokens.finish_reason and count == len(tokens.token_ids)
             is_stop_token = last and tokens.finish_reason == FINISH_REASON_STOP
             piece = "" if is_stop_token else self._detokenizer.push(token)
+            if is_stop_token:
+                choice.stop_token_id = token
             if last:
                 piece += self._detokenizer.flush()
             choice.text += self._stops.push(piece) if self.length > self._min_tokens else piece
             if self._stops.found:
-                choice.finish_reason = FINISH_REASON_STOP
+                choice.finish_reason, choice.stop_string = FINISH_REASON_STOP, self._stops.found
                 break
         if choice.finish_reason:
             choice.text += self._stops.flush()

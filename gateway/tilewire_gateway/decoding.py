@@ -18,37 +18,40 @@ from tilewire.internal.v1.decoder_pb2 import (
 from tilewire.internal.v1.decoder_pb2_grpc import DecoderServiceStub
 from tilewire.serving.replicas import Replica
 from tilewire.serving.status import status_as_errors
+from tilewire_gateway.spellings import Speller
 from tilewire_gateway.staging import StagedImages
 
 _Call = grpc.aio.StreamStreamCall[GenerateRequest, GenerateResponse]
 
 
 async def decode(
-    decoder: Replica, start: Start, images: StagedImages, deadline: float
+    decoder: Replica,
+    start: Start,
+    answer: int,
+    images: StagedImages,
+    speller: Speller | None,
+    deadline: float,
 ) -> AsyncGenerator[Tokens, None]:
     """Yields until the caller leaves, which it does at a finish reason if not before."""
-    call = None
+    call = DecoderServiceStub(decoder.channel).Generate(timeout=deadline - time.monotonic())
     try:
-        encoders = await images.stage_all()
-        for span in start.spans:
-            span.encoder = encoders[span.image]
-        call = DecoderServiceStub(decoder.channel).Generate(timeout=deadline - time.monotonic())
         with status_as_errors("decoder"):
             await _send(call, GenerateRequest(start=start))
             while isinstance(message := await call.read(), GenerateResponse):
                 if message.HasField("tokens"):
-                    images.release()  # the prompt is prefilled
+                    images.prefilled(answer)
                     yield message.tokens
+                elif message.HasField("need_spellings"):
+                    assert speller is not None  # only a request with a form is asked
+                    await _send(call, GenerateRequest(spellings=speller.message))
                 else:
                     need = message.need_tiles
-                    encoder = await images.stage(need.image, need.unreachable_encoder)
+                    encoder = await images.stage_again(answer, need.image, need.unreachable_encoder)
                     reassign = Reassign(image=need.image, encoder=encoder)
                     await _send(call, GenerateRequest(reassign=reassign))
         raise RequestError(Reason.UNAVAILABLE, "the decoder stopped in mid-answer; try again")
     finally:
-        images.release()
-        if call is not None:
-            call.cancel()
+        call.cancel()
 
 
 async def _send(call: _Call, message: GenerateRequest) -> None:

@@ -1,14 +1,14 @@
 """Reads an OpenAI chat completion request into the public proto."""
 
-import binascii
 import json
 from dataclasses import dataclass
 from typing import Any
 
-from google.protobuf.message import Message as Proto
-
 from tilewire.errors import Reason, RequestError, quoted
 from tilewire.v1 import inference_pb2 as api
+from tilewire_gateway.fields import NUMBER, Fields
+from tilewire_gateway.media import is_data_url, read_data_url
+from tilewire_gateway.openai_forms import read_form
 
 _ROLES = {
     "system": api.ROLE_SYSTEM,
@@ -16,23 +16,13 @@ _ROLES = {
     "user": api.ROLE_USER,
     "assistant": api.ROLE_ASSISTANT,
 }
-_NUMBER = (int, float)
-_TYPE_NAMES: dict[Any, str] = {
-    _NUMBER: "a number",
-    int: "an integer",
-    bool: "true or false",
-    str: "a string",
-    list: "a list",
-    dict: "an object",
-    (str, list): "a string or a list",
-    (str, dict): "a string or an object",
-}
+_MAX_TOP_LOGPROBS = 20
 _SAMPLING_FIELDS: dict[str, Any] = {
     **dict.fromkeys(
         ("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-        _NUMBER,
+        NUMBER,
     ),
-    **dict.fromkeys(("top_k", "min_tokens", "max_tokens", "seed"), int),
+    **dict.fromkeys(("top_k", "min_tokens", "max_tokens", "seed", "n"), int),
     "ignore_eos": bool,
     "stop_token_ids": list,
 }
@@ -43,25 +33,29 @@ _IGNORED = {
     "store",
     "service_tier",
     "parallel_tool_calls",
-    "name",
-    "refusal",
+    "request_id",
     "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_retention",
 }
+_IGNORED_IN_MESSAGES = {"name", "refusal", "parsed", "annotations"}
 _NEUTRAL: dict[str, list[Any]] = {
-    "n": [1],
-    "min_p": [0],
     "modalities": [["text"]],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "response_format": [{"type": "text"}],
     "tool_choice": ["none", "auto"],
-    "detail": ["auto", "high"],
-}
-_HINTS = {
-    "detail": ", and for one tile set mm_processor_kwargs.max_dynamic_patch to 1",
-    "max_dynamic_patch": ", and set mm_processor_kwargs.max_dynamic_patch",
+    "function_call": ["none", "auto"],
+    **{name: [0] for name in ("min_p", "priority")},
+    **{name: [1] for name in ("best_of", "length_penalty")},
+    **{name: [True] for name in ("skip_special_tokens", "add_generation_prompt")},
+    **{
+        name: [False]
+        for name in (
+            "echo",
+            "use_beam_search",
+            "include_stop_str_in_output",
+            "continue_final_message",
+            "add_special_tokens",
+        )
+    },
 }
 
 
@@ -72,122 +66,105 @@ class ChatRequest:
     include_usage: bool
 
 
-def _invalid(message: str) -> RequestError:
-    return RequestError(Reason.INVALID_REQUEST, message)
-
-
-def _why(error: Exception) -> str:
-    if isinstance(error, UnicodeError):
-        return "is not valid Unicode"
-    return "has an item of the wrong type" if isinstance(error, TypeError) else "is out of range"
-
-
-class _Object:
-    """A JSON object whose fields are taken one by one. Null counts as absent."""
-
-    def __init__(self, value: Any, path: str) -> None:
-        if not isinstance(value, dict):
-            raise _invalid(f"{path or 'the body'} is {quoted(value)}; it must be an object")
-        self.path = f"{path}." if path else ""
-        self._fields = {name: field for name, field in value.items() if field is not None}
-
-    def take(self, name: str, kind: Any, required: bool = False) -> Any:
-        value = self._fields.pop(name, None)
-        if kind is int and isinstance(value, float) and value.is_integer():
-            return int(value)
-        if value is None:
-            if required:
-                raise _invalid(f"{self.path}{name} is missing; it must be {_TYPE_NAMES[kind]}")
-        elif not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
-            raise _invalid(f"{self.path}{name} is {quoted(value)}; it must be {_TYPE_NAMES[kind]}")
-        return value
-
-    def nested(self, name: str) -> "_Object":
-        return _Object(self.take(name, dict) or {}, self.path + name)
-
-    def store(self, target: Proto, name: str, value: Any) -> None:
-        try:
-            target.MergeFrom(type(target)(**{name: value}))
-        except (TypeError, ValueError, OverflowError) as error:
-            raise _invalid(f"{self.path}{name} is {quoted(value)}, which {_why(error)}") from None
-
-    def move(self, target: Proto, name: str, kind: Any, required: bool = False) -> None:
-        self.store(target, name, self.take(name, kind, required))
-
-    def refuse_the_rest(self) -> None:
-        """Ignoring a field would give another answer than the one asked for, in silence."""
-        for name, value in self._fields.items():
-            if name not in _IGNORED and value not in [[], {}, *_NEUTRAL.get(name, [])]:
-                raise RequestError(
-                    Reason.UNSUPPORTED,
-                    f"{quoted(self.path + name)} is not supported with the value {quoted(value)}; "
-                    "leave it out" + _HINTS.get(name, ""),
-                )
-
-
 def read_chat_request(content: bytes) -> ChatRequest:
     try:
-        body = _Object(json.loads(content), "")
+        body = Fields(json.loads(content), "")
     except (ValueError, RecursionError) as error:
-        raise _invalid(f"the body is not valid JSON ({error})") from None
+        message = f"the body is not valid JSON ({error})"
+        raise RequestError(Reason.INVALID_REQUEST, message) from None
 
     request = api.GenerateRequest()
-    for index, message in enumerate(body.take("messages", list, required=True)):
-        _read_message(_Object(message, f"messages[{index}]"), request.messages.add())
+    for index, turn in enumerate(body.take("messages", list, required=True)):
+        _read_message(Fields(turn, f"messages[{index}]"), request.messages.add())
     body.move(request, "model", str)
     body.move(request, "cache_salt", str)
-    for name, kind in _SAMPLING_FIELDS.items():
-        body.move(request.sampling, name, kind)
-    body.store(request.sampling, "max_tokens", body.take("max_completion_tokens", int))
-    stop = body.take("stop", (str, list)) or []
-    body.store(request.sampling, "stop", [stop] if isinstance(stop, str) else stop)
+    body.move(request, "return_token_ids", bool)
+    _read_sampling(body, request.sampling)
 
     processor = body.nested("mm_processor_kwargs")
     processor.move(request, "max_dynamic_patch", int)
     processor.refuse_the_rest()
     stream = bool(body.take("stream", bool))
     include_usage = bool(body.nested("stream_options").take("include_usage", bool))
-    body.refuse_the_rest()
+    body.refuse_the_rest(_IGNORED, _NEUTRAL)
     return ChatRequest(request, stream, include_usage)
 
 
-def _read_message(fields: _Object, message: api.Message) -> None:
+def _read_sampling(body: Fields, sampling: api.SamplingParams) -> None:
+    for name, kind in _SAMPLING_FIELDS.items():
+        body.move(sampling, name, kind)
+    newer = "max_completion_tokens"
+    body.store(sampling, "max_tokens", body.take(newer, int), newer)
+    stop = body.take("stop", (str, list)) or []
+    body.store(sampling, "stop", [stop] if isinstance(stop, str) else stop)
+
+    top = body.take("top_logprobs", int) or 0
+    if not 0 <= top <= _MAX_TOP_LOGPROBS:
+        raise body.invalid(
+            "top_logprobs", f"is {quoted(top)}; it must be from 0 to {_MAX_TOP_LOGPROBS}"
+        )
+    if body.take("logprobs", bool):
+        sampling.logprobs = top
+    elif top:
+        raise body.invalid("top_logprobs", "needs logprobs; set that to true")
+
+    biases = body.take("logit_bias", dict) or {}
+    try:
+        by_id = {int(token): bias for token, bias in biases.items()}
+    except ValueError:
+        raise body.invalid(
+            "logit_bias", f"is {quoted(biases)}; its keys must be token ids"
+        ) from None
+    body.store(sampling, "logit_bias", by_id)
+    if (form := read_form(body)) is not None:
+        sampling.structured_outputs.CopyFrom(form)
+
+
+def _read_message(fields: Fields, message: api.Message) -> None:
     role = fields.take("role", str, required=True)
     if role not in _ROLES:
-        raise _invalid(f"{fields.path}role is {quoted(role)}; use system, user or assistant")
+        raise fields.invalid("role", f"is {quoted(role)}; use system, user or assistant")
     message.role = _ROLES[role]
-    content = fields.take("content", (str, list), required=True)
-    fields.refuse_the_rest()
-    if isinstance(content, str):
-        content = [{"type": "text", "text": content}]
+    content = fields.take("content", (str, list), required=role != "assistant")
+    fields.refuse_the_rest(_IGNORED_IN_MESSAGES)
+    if not isinstance(content, list):
+        content = [{"type": "text", "text": content or ""}]
     for index, part in enumerate(content):
-        _read_part(_Object(part, f"{fields.path}content[{index}]"), message.parts.add())
+        _read_part(Fields(part, f"{fields.path}content[{index}]"), message.parts.add())
 
 
-def _read_part(fields: _Object, part: api.Part) -> None:
+def _read_part(fields: Fields, part: api.Part) -> None:
     kind = fields.take("type", str, required=True)
     if kind == "text":
         fields.move(part, "text", str, required=True)
     elif kind == "image_url":
         source = fields.take("image_url", (str, dict), required=True)
-        image = _Object({"url": source} if isinstance(source, str) else source, fields.path + kind)
-        part.image.data = _read_data_url(image.take("url", str, required=True), f"{image.path}url")
-        image.refuse_the_rest()
+        source = {"url": source} if isinstance(source, str) else source
+        _read_image(Fields(source, fields.path + kind), part.image)
     else:
+        name = f"{fields.path}type"
         raise RequestError(
-            Reason.UNSUPPORTED, f"{fields.path}type is {quoted(kind)}; use text or image_url"
+            Reason.UNSUPPORTED, f"{name} is {quoted(kind)}; use text or image_url", name
         )
     fields.refuse_the_rest()
 
 
-def _read_data_url(url: str, path: str) -> bytes:
-    header, _, payload = url.partition(",")
-    if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
-        raise RequestError(
-            Reason.UNSUPPORTED,
-            f"{path} is {quoted(url)}; send the file itself, as data:image/jpeg;base64,...",
-        )
+def _read_image(fields: Fields, image: api.Image) -> None:
+    url, name = fields.take("url", str, required=True), f"{fields.path}url"
     try:
-        return binascii.a2b_base64(payload + "==")  # skips line breaks and surplus padding
-    except ValueError as error:
-        raise RequestError(Reason.INVALID_IMAGE, f"{path} is not valid base64 ({error})") from None
+        if is_data_url(url):  # at once, so that the proto never holds the longer form
+            image.data = read_data_url(url)
+        else:
+            image.url = url
+    except RequestError as error:
+        raise RequestError(error.reason, f"{name}: {error}", name) from None
+    except UnicodeError:  # not quoted, as it may hold a password
+        raise fields.invalid("url", "is not valid Unicode") from None
+
+    detail = fields.take("detail", str)
+    if detail not in (None, "auto", "high", "low"):
+        raise fields.invalid("detail", f"is {quoted(detail)}; use auto, high or low")
+    if detail == "low":
+        image.max_dynamic_patch = 1
+    fields.move(image, "max_dynamic_patch", int)
+    fields.refuse_the_rest()

@@ -1,11 +1,12 @@
 """From chat messages to token ids and spans, with every placeholder accounted for."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilewire.errors import Reason, RequestError
-from tilewire.images import open_image
+from tilewire.images import BYTES_PER_PIXEL, MAX_PIXELS, open_image
 from tilewire.internal.v1.decoder_pb2 import MODALITY_IMAGE, Span
 from tilewire.internal.v1.encoder_pb2 import Grid
 from tilewire.model.description import Description
@@ -35,7 +36,16 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, folder: Path, description: Description, dummy: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        description: Description,
+        dummy: bool = False,
+        max_image_pixels: int = MAX_PIXELS,
+        max_decoded_bytes: float = math.inf,
+    ) -> None:
+        self._max_image_pixels = max_image_pixels
+        self._max_decoded_bytes = max_decoded_bytes
         self.tokenizer = Tokenizer(folder, description, dummy)
         self._template = Template(folder, description.chat, self.tokenizer)
         self._tiling = description.tiling
@@ -45,7 +55,7 @@ class PromptBuilder:
 
     def build(self, messages: Sequence[Message], max_dynamic_patch: int, limit: int) -> Prompt:
         """Refuses a prompt that leaves no room for an answer within `limit` tokens."""
-        files = [part.image.data for m in messages for part in m.parts if part.HasField("image")]
+        files = [part.image for m in messages for part in m.parts if part.HasField("image")]
         # Cheap lower bounds first, so that an absurd request costs no time.
         characters = sum(len(part.text) for message in messages for part in message.parts)
         least = characters // self.tokenizer.longest_token + len(messages)
@@ -55,7 +65,11 @@ class PromptBuilder:
                 f"the prompt needs at least {least:,} tokens but the limit is {limit:,}; "
                 "shorten it or send fewer images",
             )
-        images = [self._plan(index, data, max_dynamic_patch) for index, data in enumerate(files)]
+        images = [
+            self._plan(index, file.data, file.max_dynamic_patch or max_dynamic_patch)
+            for index, file in enumerate(files)
+        ]
+        self._check_decoded_bytes(images)
         prompt = self._assemble(self._template.render(messages), images)
         self.check_placeholders(prompt)
         if len(prompt.token_ids) >= limit:
@@ -64,11 +78,20 @@ class PromptBuilder:
 
     def _plan(self, index: int, data: bytes, budget: int) -> PlannedImage:
         try:
-            with open_image(data) as image:
+            with open_image(data, self._max_image_pixels) as image:
                 size = image.upright_size
         except RequestError as error:
             raise error.about_image(index) from error
         return PlannedImage(data, size, budget, self._tiling.plan(size, budget))
+
+    def _check_decoded_bytes(self, images: list[PlannedImage]) -> None:
+        needed = sum(math.prod(image.size) for image in images) * BYTES_PER_PIXEL
+        if needed > self._max_decoded_bytes:
+            raise RequestError(
+                Reason.REQUEST_TOO_LARGE,
+                f"the images would decode to {needed:,} bytes, over the limit of "
+                f"{self._max_decoded_bytes:,}; scale them down or raise --max-decoded-bytes",
+            )
 
     def _assemble(self, rendered: str, images: list[PlannedImage]) -> Prompt:
         markup, *after_images = rendered.split(self._image_mark)

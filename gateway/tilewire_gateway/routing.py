@@ -31,13 +31,13 @@ class Router:
         raise _none_ready("decoder", {r.address: r.problem for r in self._decoders})
 
     @contextmanager
-    def using_decoder(self) -> Iterator[Replica]:
+    def using_decoder(self, answers: int = 1) -> Iterator[Replica]:
         decoder = self.choose_decoder()
-        self._in_flight[decoder] += 1
+        self._in_flight[decoder] += answers
         try:
             yield decoder
         finally:
-            self._in_flight[decoder] -= 1
+            self._in_flight[decoder] -= answers
 
     def choose_encoder(
         self, image_key: bytes, vision_fingerprint: str, avoid: Collection[str] = ()

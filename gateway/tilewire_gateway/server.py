@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import aclosing
 from functools import partial
 
 from tilewire.errors import RequestError
@@ -16,6 +17,7 @@ from tilewire.v1 import inference_pb2, inference_pb2_grpc
 from tilewire_gateway.gateway import Gateway
 from tilewire_gateway.grpc_door import InferenceService
 from tilewire_gateway.http_door import http_server
+from tilewire_gateway.media import Media
 from tilewire_gateway.prompt import PromptBuilder
 from tilewire_gateway.routing import Router
 
@@ -28,21 +30,32 @@ async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None])
     """Calls `on_ready` once, with the HTTP and the gRPC address."""
     folder = locate(settings.model, weights=False)
     description = describe(folder)
-    prompts = PromptBuilder(folder, description, dummy=settings.load_format == "dummy")
+    prompts = PromptBuilder(
+        folder,
+        description,
+        dummy=settings.load_format == "dummy",
+        max_image_pixels=settings.max_image_pixels,
+        max_decoded_bytes=settings.max_decoded_bytes,
+    )
     async with (
         watch_replicas(settings.encoder, "encoder", description.fingerprint) as encoders,
         watch_replicas(settings.decoder, "decoder", description.fingerprint) as decoders,
+        aclosing(Media(settings)) as media,
     ):
         router = Router(encoders, decoders)
-        gateway = Gateway(settings, description, prompts, router)
+        gateway = Gateway(settings, description, prompts, router, media)
         add_service = partial(
             inference_pb2_grpc.add_InferenceServiceServicer_to_server, InferenceService(gateway)
         )
         name = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
         address = partial(host_and_port, settings.host)
+        most = settings.max_request_bytes
         async with (
-            http_server(gateway, settings.host, settings.port) as http_port,
-            grpc_server(address(settings.grpc_port), add_service, [name]) as (port, set_serving),
+            http_server(gateway, settings.host, settings.port, most) as http_port,
+            grpc_server(address(settings.grpc_port), add_service, [name], most) as (
+                port,
+                set_serving,
+            ),
         ):
             while problem := await _problem_after(router, _REPORT_SECONDS):
                 logger.info("waiting, with HTTP at %s: %s", address(http_port), problem)

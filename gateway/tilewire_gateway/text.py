@@ -34,17 +34,20 @@ class StopStrings:
     """Holds back text that may turn out to be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.found = False
+        self.found: str | None = None
         self._stops = stops
         self._held = ""
 
     def push(self, piece: str) -> str:
         text = self._held + piece
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = [
+            (at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0
+        ]
         if matches:
             # The one that ends first, so that the answer does not depend on how text is split.
-            self.found, self._held = True, ""
-            return text[: min(matches)[1]]
+            _, at, self.found = min(matches)
+            self._held = ""
+            return text[:at]
         safe = next(
             (at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)),
             len(text),

@@ -81,6 +81,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._vocabulary.decode([id_ for id_ in ids if id_ not in self._hidden])
 
+    def spell(self) -> list[bytes]:
+        """What each id adds when it follows other text. It takes a while."""
+        spellings = self._vocabulary.spell(self.size)
+        return [b"" if id_ in self._hidden else text for id_, text in enumerate(spellings)]
+
     def _stop_token_ids(self, folder: Path, stops: Sequence[str]) -> frozenset[int]:
         listed = read_optional_json(folder / "generation_config.json").get("eos_token_id")
         named = [

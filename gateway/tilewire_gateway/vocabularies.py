@@ -1,5 +1,6 @@
 """Each form that a tokenizer ships in, behind one small interface."""
 
+import re
 import secrets
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,13 @@ from tilewire.model.description import Chat
 from tilewire.model.files import read_optional_json, refuse_lfs_pointer
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE writes a visible byte as itself, and the others as the characters from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + at): byte for at, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,9 @@ class Vocabulary(Protocol):
         """Plain text: it never gives a special token. `first` says that nothing precedes it."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def spell(self, size: int) -> list[bytes]:
+        """What each id below `size` adds when it follows other text."""
 
 
 def load_vocabulary(folder: Path, config: dict[str, Any], chat: Chat) -> Vocabulary:
@@ -94,6 +105,25 @@ class _Transformers:
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def spell(self, size: int) -> list[bytes]:
+        pieces = [self._backend.id_to_token(id_) or "" for id_ in range(size)]
+        pieces = ["" if piece == self._not_first else piece for piece in pieces]
+        steps = repr(self._backend.decoder)
+        if "ByteLevel" in steps:
+            return [
+                bytes(_BYTE_OF[c] for c in piece) if {*piece} <= _BYTE_OF.keys() else piece.encode()
+                for piece in pieces
+            ]
+        before = self.encode("a", first=True)
+        skip = len(self.decode(before))
+
+        def spelling(id_: int, piece: str) -> bytes:
+            if "ByteFallback" in steps and (byte := _BYTE_PIECE.fullmatch(piece)):
+                return bytes.fromhex(byte[1])
+            return self.decode([*before, id_])[skip:].encode() if piece else b""
+
+        return [spelling(id_, piece) for id_, piece in enumerate(pieces)]
 
 
 class _SentencePiece:
@@ -160,6 +190,20 @@ class _SentencePiece:
             start = end + 1
         return text
 
+    def spell(self, size: int) -> list[bytes]:
+        before = self._bare.encode("a")
+        skip = len(self._bare.decode(before))
+
+        def spelling(id_: int) -> bytes:
+            if id_ in self._texts:
+                return self._texts[id_].encode()
+            if self._bare.is_byte(id_):
+                return bytes.fromhex(self._bare.id_to_piece(id_)[3:5])
+            text: str = self._bare.decode([*before, id_])
+            return text[skip:].encode()
+
+        return [spelling(id_) for id_ in range(size)]
+
 
 class Bytes:
     """Stands in beside random weights, for a config that comes with no tokenizer."""
@@ -176,3 +220,6 @@ class Bytes:
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(id_ % 128 for id_ in ids).decode()
+
+    def spell(self, size: int) -> list[bytes]:
+        return [bytes([id_ % 128]) for id_ in range(size)]

@@ -1,7 +1,9 @@
 """Every flag, defined once. A tier takes those that its settings class has fields for."""
 
+import ipaddress
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,19 @@ import click
 class _Bytes(click.ParamType):  # type: ignore[type-arg]
     name = "size"
 
+    def __init__(self, allowed: range | None = None) -> None:
+        self._allowed = allowed
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
         match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())
         if not match:
             self.fail(f"{value!r} is not a size such as 1048576, 512MiB or 2GB", param, ctx)
         power = " kmgt".index(match[2] or " ")
-        return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+        if self._allowed and size not in self._allowed:
+            least, most = self._allowed[0], self._allowed[-1]
+            self.fail(f"{value!r} is not from {least:,} to {most:,} bytes", param, ctx)
+        return size
 
 
 class _Addresses(click.ParamType):  # type: ignore[type-arg]
@@ -43,9 +52,58 @@ class _DeviceIds(click.ParamType):  # type: ignore[type-arg]
         return tuple(map(int, value.split(",")))
 
 
+class _ImageLimit(click.ParamType):  # type: ignore[type-arg]
+    """vLLM's limits by modality. Only the one for images is kept, as no other is served."""
+
+    name = "image=N"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        text = str(value).strip()
+        try:
+            if "=" in text:
+                limits = dict(pair.replace(" ", "").split("=") for pair in text.split(","))
+            else:
+                limits = json.loads(text) if text.startswith("{") else {"image": text}
+            count = limits.get("image", _MAX_IMAGES)
+            count = count.get("count", _MAX_IMAGES) if isinstance(count, dict) else count
+            if not (limits.keys() <= {"image", "video", "audio"} and str(count).isdecimal()):
+                raise ValueError
+        except ValueError:
+            self.fail(f'{value!r} is not a limit such as image=4 or {{"image": 4}}', param, ctx)
+        return int(count)
+
+
+class _Several(click.ParamType):  # type: ignore[type-arg]
+    """Items that commas or spaces separate. The flag may be repeated as well."""
+
+    def __init__(self, name: str, read: Callable[[str], object], example: str) -> None:
+        self.name = name
+        self._read = read
+        self._example = example
+
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> list[object]:
+        try:
+            # An empty value is an error too: it must not switch a restriction off in silence.
+            return [self._read(item) for item in re.split(r"[\s,]+", value.strip(", "))]
+        except ValueError:
+            self.fail(f"{value!r} is not a list such as {self._example}", param, ctx)
+
+
+def _joined(_context: object, _option: object, lists: Iterable[list[object]]) -> tuple[object, ...]:
+    return tuple(item for items in lists for item in items)
+
+
+def _host_name(text: str) -> str:
+    name = text.encode("idna").decode().lower().rstrip(".")
+    return name if re.fullmatch(r"[\w.-]+", name) else str(ipaddress.IPv6Address(text))
+
+
 # What --disable-kernel takes. The warm-up's comparisons in tilewire_kernels have the same names.
 KERNELS = ("norm", "silu_gate", "patches", "rotary", "prefill", "decode", "tile_attention")
 
+_MAX_IMAGES = 64
 _COUNT, _PORT, _SIZE = click.IntRange(1), click.IntRange(0, 65535), _Bytes()
 
 # name: (type, default, help)
@@ -69,6 +127,38 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         click.FloatRange(0, 86400, min_open=True),
         1800,
         "Seconds a request may take.",
+    ),
+    "max_request_bytes": (
+        _Bytes(range(1024, (1 << 30) + 1)),
+        "64MiB",
+        "The largest request, with the images that it names by URL.",
+    ),
+    "max_image_pixels": (_COUNT, 128_000_000, "The most pixels in an image."),
+    "limit_mm_per_prompt": (_ImageLimit(), _MAX_IMAGES, "The most images in a request."),
+    "max_decoded_bytes": (
+        _SIZE,
+        "4GiB",
+        "The most that a request's images may decode to, at 4 bytes a pixel.",
+    ),
+    "media_fetch_timeout": (
+        click.FloatRange(0, 3600, min_open=True),
+        20,
+        "Seconds that fetching a request's image URLs may take.",
+    ),
+    "allowed_media_domains": (
+        _Several("host,...", _host_name, "example.com,img.example.com"),
+        (),
+        "The only hosts that images are fetched from. By default, any.",
+    ),
+    "allowed_media_networks": (
+        _Several("cidr,...", ipaddress.ip_network, "10.1.0.0/16,192.168.0.7"),
+        (),
+        "Private networks that images may be fetched from. By default, none.",
+    ),
+    "allowed_local_media_path": (
+        click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+        None,
+        "The folder that file URLs may read from. By default, none.",
     ),
     "dtype": (
         click.Choice(["auto", "float32", "bfloat16", "float16"]),
@@ -130,6 +220,11 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "Memory for finished tiles' embeddings. By default 2 GiB beside a GPU, else 256 MiB.",
     ),
     "max_staged_bytes": (_SIZE, "512MiB", "Memory for image files that wait on an encoder."),
+    "max_decoding_bytes": (
+        _SIZE,
+        "768MiB",
+        "Pixels that an encoder decodes at once, at 4 bytes each. A larger image goes alone.",
+    ),
     "max_model_len": (
         _COUNT,
         None,
@@ -165,7 +260,10 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     ),
     "max_tokens": (_COUNT, None, "The longest answer. By default, what the context has room for."),
 }
-_SHORT_NAMES = {"tensor_parallel_size": ["--tp", "-tp"]}
+_SHORT_NAMES = {
+    "tensor_parallel_size": ["--tp", "-tp"],
+    "limit_mm_per_prompt": ["--limit-mm-per-prompt.image"],
+}
 _TORCHRUN_VARIABLES = {"master_addr": ["MASTER_ADDR"], "master_port": ["MASTER_PORT"]}
 # vLLM needs it for InternVL, so people's commands have it. No checkpoint's code is ever run.
 TRUST_REMOTE_CODE = click.Option(
@@ -180,6 +278,7 @@ def flag(name: str, **overrides: Any) -> click.Option:
         "default": default,
         "multiple": default == (),
         "is_flag": kind is bool,
+        "callback": _joined if isinstance(kind, _Several) else None,
         "help": text,
         "envvar": [f"TILEWIRE_{name.upper()}", *_TORCHRUN_VARIABLES.get(name, [])],
         "show_default": True,

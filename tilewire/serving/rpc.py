@@ -9,12 +9,13 @@ from grpc_reflection.v1alpha import reflection
 
 from tilewire.errors import StartupError
 
-MAX_REQUEST_BYTES = 64 << 20
+MAX_REQUEST_BYTES = 64 << 20  # the default of --max-request-bytes
+# Past a door's limit by this much, a request still arrives and gets a message that explains.
+_MARGIN_BYTES = 1 << 20
+# Tiers take whatever any door could accept, so that they need no flag to keep in step with it.
+_MAX_MESSAGE_BYTES = (1 << 31) - 1
 
 _OPTIONS: list[tuple[str, int]] = [
-    # The default of 4 MiB is less than one framed tile of the largest model. The margin lets an
-    # image that a door accepted travel on with its plan.
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + (1 << 20)),
     # A frozen or unplugged peer is noticed within half a minute.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -28,6 +29,7 @@ _SERVER_OPTIONS = [
 ]
 CHANNEL_OPTIONS = [
     *_OPTIONS,
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.enable_http_proxy", 0),  # a proxy set for downloads must not carry the tiers' traffic
@@ -43,10 +45,14 @@ def host_and_port(host: str, port: int) -> str:
 
 @asynccontextmanager
 async def grpc_server(
-    address: str, add_services: Callable[[grpc.aio.Server], None], names: list[str]
+    address: str,
+    add_services: Callable[[grpc.aio.Server], None],
+    names: list[str],
+    max_request_bytes: int | None = None,
 ) -> AsyncIterator[tuple[int, SetServing]]:
     """Serves within the block. Yields the port, and a switch for health, which starts off."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    most = max_request_bytes + _MARGIN_BYTES if max_request_bytes else _MAX_MESSAGE_BYTES
+    server = grpc.aio.server(options=[*_SERVER_OPTIONS, ("grpc.max_receive_message_length", most)])
     add_services(server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

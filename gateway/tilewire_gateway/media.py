@@ -1,0 +1,139 @@
+"""Puts each image's bytes in place of its URL, within the request's limits."""
+
+import asyncio
+import base64
+import os
+import stat
+import time
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import unquote
+
+from tilewire.errors import Reason, RequestError, quoted
+from tilewire.settings import GatewaySettings
+from tilewire.v1.inference_pb2 import GenerateRequest, Image
+from tilewire_gateway.checks import check_tile_budget
+from tilewire_gateway.fetching import Fetcher
+
+
+class _Allowance:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._used = 0
+
+    def spend(self, size: int) -> None:
+        self._used += size
+        if self._used > self._limit:
+            raise RequestError(
+                Reason.REQUEST_TOO_LARGE,
+                f"the request and its images are at least {self._used:,} bytes, over the limit of "
+                f"{self._limit:,}; save the images smaller or raise --max-request-bytes",
+            )
+
+
+class Media:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._settings = settings
+        self._fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_media_networks)
+
+    async def aclose(self) -> None:
+        await self._fetcher.aclose()
+
+    async def load(self, request: GenerateRequest, deadline: float) -> None:
+        allowance = _Allowance(self._settings.max_request_bytes)
+        remote = await asyncio.to_thread(self._load_local, request, allowance)
+        seconds = min(self._settings.media_fetch_timeout, deadline - time.monotonic())
+
+        async def fetch(index: int, image: Image) -> None:
+            try:
+                image.data = await self._fetcher.fetch(image.url, allowance.spend, seconds)
+            except RequestError as error:
+                raise error.about_image(index) from error
+
+        fetches = [asyncio.create_task(fetch(index, image)) for index, image in remote.items()]
+        try:
+            await asyncio.gather(*fetches)
+        finally:
+            for task in fetches:
+                task.cancel()
+
+    def _load_local(self, request: GenerateRequest, allowance: _Allowance) -> dict[int, Image]:
+        """Returns the images that are still to be fetched."""
+        allowance.spend(request.ByteSize())
+        images = [
+            part.image for m in request.messages for part in m.parts if part.HasField("image")
+        ]
+        if len(images) > (most := self._settings.limit_mm_per_prompt):
+            raise RequestError(
+                Reason.INVALID_REQUEST,
+                f"the request has {len(images):,} images, over the limit of {most:,}; "
+                "send fewer or raise --limit-mm-per-prompt",
+                "messages",
+            )
+        remote = {}
+        for index, image in enumerate(images):
+            try:
+                check_tile_budget(image)
+                if not image.HasField("url"):
+                    continue
+                if is_data_url(url := image.url):
+                    image.data = read_data_url(url)
+                elif url[:8].lower().startswith(("http://", "https://")):
+                    remote[index] = image
+                else:
+                    root = self._settings.allowed_local_media_path
+                    image.data = read_file_url(url, root, allowance.spend)
+            except RequestError as error:
+                raise error.about_image(index) from error
+        return remote
+
+
+def is_data_url(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
+def read_data_url(url: str) -> bytes:
+    header, _, payload = url.partition(",")
+    if not header.lower().endswith(";base64"):
+        raise RequestError(
+            Reason.INVALID_IMAGE, "a data URL must have the form data:image/jpeg;base64,..."
+        )
+    try:
+        # This takes either alphabet, and skips line breaks and surplus padding.
+        return base64.urlsafe_b64decode(unquote(payload) + "==")
+    except ValueError as error:
+        raise RequestError(Reason.INVALID_IMAGE, f"it is not valid base64 ({error})") from None
+
+
+def read_file_url(url: str, root: Path | None, spend: Callable[[int], None]) -> bytes:
+    """Takes an absolute path too."""
+    if url[:7].lower() == "file://":
+        url = unquote(url[7:].removeprefix("localhost"))
+    if not url.startswith("/"):
+        raise RequestError(
+            Reason.UNSUPPORTED,
+            "its URL must begin with http://, https://, file:/// or data:image/jpeg;base64,",
+        )
+    if root is None:
+        raise RequestError(
+            Reason.UNSUPPORTED,
+            "the server reads no local files; send the file itself "
+            "or start it with --allowed-local-media-path",
+        )
+    # One message for every cause, so that it tells nothing about files elsewhere.
+    refusal = RequestError(
+        Reason.INVALID_IMAGE,
+        f"{quoted(url)} is not a readable file below --allowed-local-media-path; check the path",
+    )
+    try:
+        path = Path(os.path.realpath(url, strict=True))
+        if not path.is_relative_to(root.resolve()) or not stat.S_ISREG(
+            (found := path.stat()).st_mode
+        ):
+            raise refusal
+        spend(found.st_size)
+        # Should the file be swapped meanwhile, a link is not followed and a pipe cannot block.
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            return file.read(found.st_size)
+    except (OSError, ValueError):
+        raise refusal from None

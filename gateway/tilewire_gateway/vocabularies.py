@@ -158,7 +158,7 @@ class _SentencePiece:
         for token in self.added.values():
             if pieces[token.id].type != kinds.UNKNOWN:
                 pieces[token.id].type = kinds.CONTROL
-        self._texts = {token.id: text for text, token in self.added.items()}
+        self._texts: dict[int, str] = {token.id: text for text, token in self.added.items()}
         self.longest_token = max(len(text) for text in [*self.added, *(p.piece for p in pieces)])
 
         def processor(prefix: bool) -> Any:

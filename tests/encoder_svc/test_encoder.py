@@ -11,6 +11,7 @@ from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1.encoder_pb2 import StageRequest
 from tilewire.model.opening import open_model
 from tilewire_encoder.batcher import Batcher
+from tilewire_encoder.budget import Budget
 from tilewire_encoder.cache import TileCache
 from tilewire_encoder.encoder import Encoder
 from tilewire_encoder.runner import Runner
@@ -144,3 +145,24 @@ async def test_staging_is_bounded_and_says_whether_a_retry_can_help(tiny, extra,
         with pytest.raises(RequestError, match="max-staged-bytes") as caught:
             r.staging.hold(staged(b"big", bytes((1 << 20) + extra))).__enter__()
         assert caught.value.reason is reason
+
+
+async def test_decodes_share_the_budget_in_order_and_an_oversized_one_goes_alone():
+    budget, seen = Budget(100), []
+
+    async def decode(size):
+        async with budget.spend(size):
+            seen.append((size, budget.used_bytes))
+            await asyncio.sleep(0.001)
+
+    async with asyncio.timeout(60):
+        await asyncio.gather(*map(decode, [60, 40, 500, 1]))
+    assert (seen, budget.used_bytes) == ([(60, 60), (40, 100), (500, 500), (1, 1)], 0)
+
+
+async def test_a_file_is_held_to_the_size_that_it_was_staged_with(tiny):
+    async with rig(tiny) as r:
+        image = staged(b"understated", ROCKET)
+        image.pixels = 100
+        with r.staging.hold(image), pytest.raises(RequestError, match="over the limit of 100;"):
+            await r.pull(b"understated", range(1))

@@ -1,13 +1,21 @@
+import struct
+import subprocess
+import sys
+import zlib
+
 import numpy as np
+import pillow_heif
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from tests.support.chats import CAT, ROCKET, SHARED_DATA, ask, opened, saved
 from tilewire.errors import RequestError
 from tilewire.images import open_image
 from tilewire.model.catalog import describe
 from tilewire_encoder.pixels import cut_tiles, decode
+
+pillow_heif.register_heif_opener()
 
 needs_shared_data = pytest.mark.skipif(not SHARED_DATA.exists(), reason="no shared test data")
 
@@ -33,14 +41,14 @@ def test_pixels_that_do_not_fit_the_plan_are_refused(tiny):
         cut_tiles(ROCKET, describe(tiny).tiling, 16, (3, 4))
 
 
-@pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_plan_and_pixels_are_both_upright(file_format, orientation):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     stored = opened(CAT).resize((90, 60))
     upright = ImageOps.exif_transpose(opened(saved(stored, exif=exif)))
-    data = saved(stored, file_format, exif=exif)
+    data = saved(stored, file_format, exif=exif.tobytes())
     assert planned_size(data) == decode(data).size == upright.size
     assert np.abs(np.asarray(decode(data), int) - np.asarray(upright)).mean() < 6
 
@@ -100,3 +108,102 @@ def test_planning_decodes_no_pixels():
 def test_a_decompression_bomb_is_stopped_at_its_header():
     with pytest.raises(RequestError, match="20,000 x 10,000 pixels is over the limit"):
         planned_size(saved(Image.new("1", (20_000, 10_000))))
+
+
+PHOTO = opened(CAT).convert("RGB").resize((150, 100))
+_MORE_FRAMES = {"save_all": True}
+KINDS = {
+    **{name: (name, {}) for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")},
+    **{f"{name} of two": (name, _MORE_FRAMES) for name in ("MPO", "PNG", "WEBP", "GIF", "TIFF")},
+    "progressive JPEG": ("JPEG", {"progressive": True}),
+    "lossless WEBP": ("WEBP", {"lossless": True}),
+    "compressed TIFF": ("TIFF", {"compression": "tiff_lzw"}),
+}
+
+
+def photo_as(kind):
+    file_format, options = KINDS[kind]
+    others = [ImageOps.invert(PHOTO)] if options is _MORE_FRAMES else []
+    return saved(PHOTO.copy(), file_format, append_images=others, **options)
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def photo(request):
+    return photo_as(request.param)
+
+
+def test_every_format_gives_its_first_picture(photo):
+    assert np.abs(np.asarray(decode(photo), int) - np.asarray(PHOTO)).mean() < 6
+
+
+def test_no_format_is_decoded_for_the_plan(photo, monkeypatch):
+    loads = []
+    for reader in [ImageFile.ImageFile, type(opened(photo))]:
+        monkeypatch.setattr(reader, "load", loads.append)
+    assert (planned_size(photo), loads) == (PHOTO.size, [])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("share", [0.002, 0.05, 0.35])
+def test_a_truncated_file_of_any_format_is_refused(photo, share):
+    with pytest.raises(RequestError, match=r"cut short|not an image"):
+        decode(photo[: int(len(photo) * share)])
+
+
+def test_the_pixel_limit_is_exact_in_every_format(photo):
+    assert decode(photo, max_pixels=15_000).size == PHOTO.size
+    with pytest.raises(RequestError, match="150 x 100 pixels is over the limit of 14,999"):
+        decode(photo, max_pixels=14_999)
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in KINDS if KINDS[kind][0] in ("PNG", "WEBP", "GIF")]
+)
+def test_an_oversized_canvas_never_reaches_pillow(kind, monkeypatch):
+    data = photo_as(kind)
+    monkeypatch.delattr(Image, "open")
+    with pytest.raises(RequestError, match="150 x 100 pixels is over the limit"):
+        decode(data, max_pixels=14_999)
+
+
+def chunk(kind, body):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
+def test_exif_after_a_pngs_pixels_turns_plan_and_pixels_alike():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    plain = saved(PHOTO)
+    data = plain[:-12] + chunk(b"eXIf", exif.tobytes()[6:]) + plain[-12:]
+    assert planned_size(data) == (100, 150)
+    assert decode(data).tobytes() == ImageOps.exif_transpose(opened(data)).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour_type", "row", "transparent", "second"),
+    [
+        (16, 2, "400080001000 2000c0ff0100", "400080001000", (0x20, 0xC0, 1)),
+        (4, 0, "52", "0005", (0x22, 0x22, 0x22)),
+    ],
+)
+def test_a_pngs_transparent_colour_is_found_at_any_depth(
+    depth, colour_type, row, transparent, second
+):
+    data = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBB3x", 2, 1, depth, colour_type))
+    data += chunk(b"tRNS", bytes.fromhex(transparent))
+    data += chunk(b"IDAT", zlib.compress(bytes.fromhex("00" + row))) + chunk(b"IEND", b"")
+    assert decode(data).tobytes() == bytes((255, 255, 255, *second))
+
+
+def test_only_heic_needs_its_package():
+    program = (
+        "import sys; sys.modules['pillow_heif'] = None\n"
+        "from tilewire_encoder.pixels import decode\n"
+        "for file in sys.stdin: print(decode(bytes.fromhex(file)).size)"
+    )
+    files = "\n".join(saved(PHOTO, name).hex() for name in ("AVIF", "HEIF"))
+    result = subprocess.run(
+        [sys.executable, "-c", program], input=files, capture_output=True, text=True, timeout=60
+    )
+    assert result.stdout == "(150, 100)\n"
+    assert "HEIC needs the pillow-heif package" in result.stderr

@@ -1,5 +1,7 @@
 import json
+import re
 import subprocess
+from pathlib import Path
 from shutil import which
 
 import grpc
@@ -10,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from tests.support.chats import CHATS, ROCKET, ask
-from tests.support.processes import tokens
+from tests.support.processes import DEADLINE, request, tokens
 from tilewire.errors import Reason, RequestError
 from tilewire.v1 import inference_pb2 as api
 
@@ -30,22 +32,58 @@ def test_every_tier_has_health_and_reflection(service):
 
 
 @pytest.mark.skipif(not which("grpcurl"), reason="grpcurl is not installed")
-def test_grpcurl_gets_an_answer_through_reflection(service):
-    request = {
-        "messages": [{"role": "ROLE_USER", "parts": [{"text": "Hi"}]}],
-        "sampling": {"temperature": 0, "max_tokens": 32, "ignore_eos": True},
-    }
-    method = "tilewire.v1.InferenceService/Generate"
-    output = subprocess.check_output(
-        ["grpcurl", "-plaintext", "-d", json.dumps(request), service.address, method]
-    )
-    assert json.loads(output)["choices"][0]["text"] == service.generate(ask("Hi")).choices[0].text
+def test_the_grpcurl_example_in_the_docs_runs(service):
+    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    example = re.search(r"```sh\n(grpcurl .*?)```", page, re.DOTALL)[1]
+    command = example.replace("127.0.0.1:50051", service.address)
+    assert command != example
+    output = subprocess.check_output(["sh", "-c", command], timeout=DEADLINE)
+    expected = service.generate(ask("Hello"), max_tokens=16, ignore_eos=False)
+    assert json.loads(output)["choices"][0]["text"] == expected.choices[0].text
 
 
 def test_model_info(service):
-    assert service.stub.GetModelInfo(api.GetModelInfoRequest()) == api.GetModelInfoResponse(
+    info = service.stub.GetModelInfo(api.GetModelInfoRequest())
+    assert re.fullmatch("[0-9a-f]{32}", info.fingerprint)
+    info.ClearField("fingerprint")
+    assert info == api.GetModelInfoResponse(
         model="tiny", max_model_len=2048, tile_size=64, tokens_per_tile=16, max_dynamic_patch=16
     )
+
+
+def test_each_of_n_answers_is_that_of_its_own_seed_and_the_image_is_encoded_once(service):
+    chat, options = CHATS["one image"], {"temperature": 1, "max_tokens": 8}
+    before = service.state("encoder").encoded_tiles
+    together = service.generate(chat, n=3, seed=2**63 - 2, **options)
+    assert service.state("encoder").encoded_tiles - before == 13
+    alone = [service.generate(chat, seed=s, **options) for s in (2**63 - 2, 2**63 - 1, -(2**63))]
+    assert [(c.index, c.text, c.token_ids) for c in together.choices] == [
+        (index, one.choices[0].text, tokens(one)) for index, one in enumerate(alone)
+    ]
+    assert len({choice.text for choice in together.choices}) == 3
+    assert together.prompt_token_ids == alone[0].prompt_token_ids
+    assert together.usage == api.Usage(
+        prompt_tokens=alone[0].usage.prompt_tokens, completion_tokens=24
+    )
+
+
+def test_leaving_frees_all_of_a_requests_answers(service):
+    stream = service.stream(CHATS["one image"], n=8, max_tokens=None)
+    next(piece for piece in stream if piece.choice.index == 7)
+    stream.cancel()
+    service.wait_until_nothing_is_held()
+
+
+def test_a_batch_keeps_its_order_and_each_request_fails_alone(service):
+    chats = [CHATS["one image"], ask(ROCKET[:9000]), ask("Hi")]
+    batch = api.GenerateBatchRequest(requests=map(request, chats))
+    first, bad, last = service.stub.GenerateBatch(batch, timeout=DEADLINE).results
+    assert [tokens(first.response), tokens(last.response)] == [
+        tokens(service.generate(chat)) for chat in chats[::2]
+    ]
+    assert (bad.error.code, bad.error.reason) == (3, "INVALID_IMAGE")
+    with pytest.raises(grpc.RpcError, match="1,025 requests; send at most 1,024"):
+        service.stub.GenerateBatch(api.GenerateBatchRequest(requests=[{}] * 1025))
 
 
 def test_streamed_pieces_add_up_to_the_unary_answer(service):
@@ -60,6 +98,7 @@ def test_a_stop_id_ends_the_answer_but_not_before_min_tokens(service):
     stopped = service.generate(ask("Hi"), stop_token_ids=[free[3]])
     assert tokens(stopped) == free[: free.index(free[3]) + 1]
     assert stopped.choices[0].finish_reason == api.FINISH_REASON_STOP
+    assert stopped.choices[0].stop_token_id == free[3]
     held = tokens(service.generate(ask("Hi"), stop_token_ids=[free[3]], min_tokens=10))
     assert len(held) > 10
     assert free[3] not in held[:10]

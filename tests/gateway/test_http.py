@@ -2,13 +2,21 @@
 
 import base64
 import json
+import re
 import urllib.error
 import urllib.request
+from typing import Literal
 
+import jsonschema
 import openai
+import pydantic
 import pytest
 
 from tests.support.chats import CAT, CHATS, QUESTION, ROCKET
+from tests.support.tiny import END
+from tilewire.v1 import inference_pb2 as api
+from tilewire_gateway.openai_request import ChatRequest
+from tilewire_gateway.openai_response import Reply
 
 
 @pytest.fixture(scope="module")
@@ -17,9 +25,9 @@ def client(service):
         yield client
 
 
-def image_part(data, encode=base64.b64encode):
+def image_part(data, encode=base64.b64encode, **fields):
     url = f"data:image/jpeg;base64,{encode(data).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": url, **fields}}
 
 
 def user(*content):
@@ -61,11 +69,154 @@ def test_a_streamed_answer_is_the_same(client, expected):
 
 def test_a_stop_string_ends_the_answer_before_it(client, expected):
     stop = expected[1][12:15]
-    choice = chat(client, stop=stop).choices[0]
+    response = chat(client, stop=stop, logprobs=True)
+    choice = response.choices[0]
     assert (choice.message.content, choice.finish_reason) == (expected[1].split(stop)[0], "stop")
+    assert choice.stop_reason == stop
+    assert len(choice.logprobs.content) == response.usage.completion_tokens < 32
 
 
-@pytest.mark.parametrize("encode", [base64.encodebytes, lambda b: base64.b64encode(b).rstrip(b"=")])
+def test_logprobs_equal_those_of_transformers_plain_and_streamed(client, expected, reference):
+    options = {"logprobs": True, "top_logprobs": 3}
+    plain = chat(client, **options).choices[0].logprobs.content
+    chunks = chat(client, stream=True, **options)
+    streamed = [one for chunk in chunks for one in chunk.choices[0].logprobs.content]
+    best = expected[0].logits.log_softmax(-1).topk(3).values
+    for positions in plain, streamed:
+        found = [top.logprob for position in positions for top in position.top_logprobs]
+        assert found == pytest.approx(best.flatten().tolist(), abs=1e-3)
+        assert [position.logprob for position in positions] == found[::3]
+        text = bytes(byte for position in positions for byte in position.bytes)
+        assert text.decode(errors="replace") == reference.processor.decode(expected[0].tokens)
+
+
+def test_an_impossible_token_still_gives_valid_json():
+    choice = api.Choice(logprobs=[{"chosen": {"token": b"\xe7", "logprob": float("-inf")}}])
+    reply = Reply(ChatRequest(api.GenerateRequest(), False, False), "tiny")
+    body = json.dumps(reply.whole(api.GenerateResponse(choices=[choice])), allow_nan=False)
+    assert '"logprob": -9999.0, "bytes": [231]' in body
+
+
+def test_n_answers_and_their_token_ids_plain_and_streamed(client, expected):
+    options = {"n": 3, "temperature": 1, "seed": 7, "max_tokens": 8}
+    options["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
+    plain = chat(client, **options)
+    *chunks, last = chat(client, stream=True, stream_options={"include_usage": True}, **options)
+    assert len({choice.message.content for choice in plain.choices}) == 3
+    for choice in plain.choices:
+        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(piece.delta.content for piece in own) == choice.message.content
+        assert [token for piece in own for token in piece.token_ids] == choice.token_ids
+        assert (own[0].delta.role, own[-1].finish_reason) == ("assistant", "length")
+    assert plain.prompt_token_ids == chunks[0].prompt_token_ids == expected[0].prompt
+    assert last.usage.completion_tokens == 24
+    assert last.usage.prompt_tokens_details.cached_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("token", "text", "reason"),
+    [("x", "xxx", "length"), (END, "", "stop"), ("<image>", "", "length")],
+)
+def test_logit_bias_and_the_true_reason_for_an_empty_answer(client, reference, token, text, reason):
+    bias = {reference.processor.tokenizer.convert_tokens_to_ids(token): 100}
+    choice = chat(client, logit_bias=bias, max_tokens=3, extra_body={}).choices[0]
+    assert (choice.message.content, choice.finish_reason) == (text, reason)
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"sky": {"enum": ["blue", "灰"]}, "launch": {"type": "boolean"}},
+    "required": ["sky", "launch"],
+    "additionalProperties": False,
+}
+
+
+def formed(client, **fields):
+    choice = chat(client, max_tokens=300, extra_body=fields).choices[0]
+    assert choice.finish_reason == "stop"
+    return choice.message.content
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "x", "schema": SCHEMA},
+            }
+        },
+        {"structured_outputs": {"json": SCHEMA, "regex": None}},
+        {"guided_json": json.dumps(SCHEMA), "response_format": {"type": "text"}},
+    ],
+)
+def test_an_answer_fits_its_schema_and_keeps_its_order(client, fields):
+    answer = json.loads(formed(client, **fields))
+    jsonschema.validate(answer, SCHEMA)
+    assert list(answer) == ["sky", "launch"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"regex": " [0-9]{3}猫"}}, " [0-9]{3}猫"),
+        ({"guided_regex": "[a-c]{4}"}, "[a-c]{4}"),
+        ({"structured_outputs": {"choice": ["a.b", "no"]}}, r"a\.b|no"),
+        ({"guided_choice": ["yes", "no"]}, "yes|no"),
+    ],
+)
+def test_an_answer_fits_its_regex_or_choice(client, fields, pattern):
+    assert re.fullmatch(pattern, formed(client, **fields))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}],
+)
+def test_json_object(client, reference, fields):
+    ids = reference.processor.tokenizer.convert_tokens_to_ids(["}", "["])
+    assert (
+        json.loads(formed(client, logit_bias=dict(zip(ids, [50, 100], strict=True)), **fields))
+        == {}
+    )
+
+
+def test_the_clients_own_parsing_works_and_its_message_can_be_sent_back(client):
+    class Scene(pydantic.BaseModel):
+        sky: Literal["blue", "grey"]
+
+    turns = [{"role": "user", "content": "Hi"}]
+    response = client.chat.completions.parse(
+        model="tiny", messages=turns, response_format=Scene, temperature=0
+    )
+    message = response.choices[0].message
+    assert isinstance(message.parsed, Scene)
+    plain = {"role": "assistant", "content": message.content}
+    echoed, typed = (
+        chat(client, messages=[*turns, turn, *turns]).choices
+        for turn in (message.model_dump(warnings=False), plain)
+    )
+    assert echoed == typed
+
+
+def test_the_tile_budget_can_be_set_for_each_image(client):
+    def prompt_tokens(budget, *fields):
+        content = [image_part(ROCKET, **one) for one in fields]
+        extra = {"mm_processor_kwargs": {"max_dynamic_patch": budget}}
+        return chat(
+            client, messages=user(*content), max_tokens=1, extra_body=extra
+        ).usage.prompt_tokens
+
+    assert prompt_tokens(None, {"detail": "low"}) == prompt_tokens(1, {"detail": None})
+    mixed = prompt_tokens(4, {"detail": "high"}, {"max_dynamic_patch": 1})
+    assert mixed == prompt_tokens(1, {"max_dynamic_patch": 4}, {})
+    assert prompt_tokens(1, {}, {}) < mixed < prompt_tokens(4, {}, {})
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [base64.encodebytes, base64.urlsafe_b64encode, lambda b: base64.b64encode(b).rstrip(b"=")],
+)
 def test_base64_may_have_line_breaks_or_no_padding(client, expected, encode):
     messages = user(image_part(ROCKET, encode), {"type": "text", "text": QUESTION})
     assert chat(client, messages=messages).choices[0].message.content == expected[1]
@@ -110,6 +261,15 @@ def test_models_and_health(client, service):
         ({"extra_body": {"stop_token_ids": [9999]}}, 400, "stop_token_ids has 9999"),
         ({"extra_body": {"mm_processor_kwargs": {"max_dynamic_patch": 0}}}, 400, "patch is 0"),
         ({"tools": [{"type": "function"}]}, 400, "'tools' is not supported"),
+        (
+            {"messages": user({"type": "image_url", "image_url": "file:///a"})},
+            400,
+            "no local files",
+        ),
+        ({"messages": user(image_part(CAT, max_dynamic_patch=0))}, 400, "image 1: max_dynamic"),
+        ({"messages": user(*[image_part(b"")] * 65)}, 400, "65 images, over the limit of 64"),
+        ({"extra_body": {"guided_json": {"type": "nonsense"}}}, 400, "nonsense"),
+        ({"extra_body": {"guided_regex": "("}}, 400, "regex"),
     ],
 )
 def test_bad_input_gets_its_status_and_its_cause(client, options, status, message, stream):
@@ -117,6 +277,33 @@ def test_bad_input_gets_its_status_and_its_cause(client, options, status, messag
         chat(client, stream=stream, **options)
     assert caught.value.status_code == status
     assert pytest.RaisesExc(match=message).matches(Exception(caught.value.body["message"]))
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "code"),
+    [
+        ({"n": 0}, "n", "invalid_request"),
+        ({"n": 129}, "n", "invalid_request"),
+        ({"top_p": 2}, "top_p", "invalid_request"),
+        ({"top_logprobs": 2}, "top_logprobs", "invalid_request"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "invalid_request"),
+        ({"logit_bias": {"cat": 1}}, "logit_bias", "invalid_request"),
+        ({"logit_bias": {"1": "x"}}, "logit_bias", "invalid_request"),
+        ({"logit_bias": {"9999": 1}}, "logit_bias", "invalid_request"),
+        ({"max_completion_tokens": 2**40}, "max_completion_tokens", "invalid_request"),
+        ({"response_format": {"type": "xml"}}, "response_format.type", "invalid_request"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "invalid_request"),
+        ({"guided_regex": "a", "stop": "a"}, "stop", "invalid_request"),
+        ({"guided_regex": "a", "min_tokens": 1}, "min_tokens", "invalid_request"),
+        ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos", "invalid_request"),
+        ({"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar", "unsupported"),
+        ({"skip_special_tokens": False}, "skip_special_tokens", "unsupported"),
+    ],
+)
+def test_an_error_names_its_field(client, fields, param, code):
+    with pytest.raises(openai.BadRequestError) as caught:
+        chat(client, extra_body=fields)
+    assert (caught.value.param, caught.value.code) == (param, code)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,352 @@
+"""Image URLs and limits, through a second gateway and web servers of our own on loopback."""
+
+import base64
+import gzip
+import http.client
+import json
+import os
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+import click
+import grpc
+import openai
+import pytest
+from PIL import Image
+
+from tests.support.chats import CHATS, QUESTION, ROCKET, ask, saved
+from tests.support.processes import (
+    DEADLINE,
+    FREE_PORTS,
+    Service,
+    describe,
+    request,
+    started,
+    tokens,
+)
+from tilewire.cli.flags import command_line, flag
+from tilewire.errors import Reason, RequestError
+from tilewire.images import MAX_PIXELS
+from tilewire.internal.v1.encoder_pb2 import StageRequest
+from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
+from tilewire.serving.rpc import MAX_REQUEST_BYTES
+from tilewire.serving.status import status_as_errors
+
+LIMIT = 300_000  # room for two rockets
+
+
+class Site(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append(self)
+        _, route, rest = [*self.path.partition("?")[0].split("/", 2), ""][:3]
+        with suppress(ConnectionError):
+            getattr(self, f"get_{route}")(unquote(rest))
+
+    def answer(self, status=200, body=b"", **headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def get_rocket(self, _):
+        self.answer(body=ROCKET, Content_Type="text/html", Set_Cookie="who=me")
+
+    def get_gzip(self, size):
+        self.answer(
+            body=gzip.compress(bytes(int(size)) if size else ROCKET), Content_Encoding="gzip"
+        )
+
+    def get_status(self, status):
+        self.answer(int(status))
+
+    def get_to(self, target):
+        self.answer(302, Location=target)
+
+    def get_loop(self, _):
+        self.answer(307, Location="/loop")
+
+    def get_promise(self, size):
+        self.answer(body=ROCKET[:100], Content_Length=size)
+
+    def get_endless(self, _):
+        self.answer()
+        while True:
+            self.wfile.write(bytes(4096))
+
+    def get_stall(self, _):
+        self.answer()
+        self.rfile.read(1)  # until the gateway hangs up
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def website(host):
+    with ThreadingHTTPServer((host, 0), Site) as server:
+        server.seen, server.url = [], f"http://{host}:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def site():
+    with website("127.0.0.1") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def closed_site():
+    with website("127.0.0.2") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    base = tmp_path_factory.mktemp("media")
+    for name in "open", "open-not":
+        (base / name).mkdir()
+        (base / name / "a rocket.jpg").write_bytes(ROCKET)
+    (base / "open" / "link").symlink_to(base / "open-not" / "a rocket.jpg")
+    (base / "open" / "large").write_bytes(bytes(LIMIT))
+    os.mkfifo(base / "open" / "pipe")
+    return base / "open"
+
+
+@pytest.fixture(scope="module")
+def gateway(service, tiny, folder, closed_site):
+    flags = [
+        *(f"--{describe(worker).WhichOneof('state')}={worker}" for worker in service.workers),
+        f"--max-request-bytes={LIMIT}",
+        "--max-image-pixels=1000000",
+        "--max-decoded-bytes=6MB",
+        '--limit-mm-per-prompt={"image": 3}',
+        "--media-fetch-timeout=2",
+        "--allowed-media-networks=127.0.0.1",
+        "--allowed-media-domains=127.0.0.1,127.0.0.2,localhost,0x7f000002,2130706434,::ffff:7f00:2",
+        f"--allowed-local-media-path={folder}",
+    ]
+    environment = os.environ | {"http_proxy": closed_site.url, "no_proxy": ""}
+    with started("gateway", tiny, *FREE_PORTS, *flags, env=environment) as process:
+        running = Service(process, service.workers)
+        with running.channel:
+            yield running
+
+
+def about(gateway, *urls):
+    message = request(ask(*[b""] * len(urls), QUESTION))
+    for part, url in zip(message.messages[0].parts, urls, strict=False):
+        part.image.url = url
+    with status_as_errors("gateway"):
+        return tokens(gateway.stub.Generate(message, timeout=DEADLINE))
+
+
+def refusal(gateway, *urls):
+    with pytest.raises(RequestError) as caught:
+        about(gateway, *urls)
+    return caught.value
+
+
+def test_every_kind_of_url_gives_the_answer_for_its_bytes(gateway, site, folder, reference):
+    urls = [
+        f"{site.url}/rocket",
+        f"{site.url}/to/%2Fto%2F%252Frocket",
+        f"{site.url}/gzip",
+        f"HTTP://localhost:{site.server_port}/rocket/猫 1.jpg",
+        (folder / "a rocket.jpg").as_uri(),
+        str(folder / "a rocket.jpg"),
+        f"data:;base64,{base64.b64encode(ROCKET).decode()}",
+    ]
+    expected = reference.answer(CHATS["one image"]).tokens
+    assert [about(gateway, url) for url in urls] == [expected] * len(urls)
+
+
+def test_a_signed_url_keeps_its_spelling_and_no_cookie_is_kept(gateway, site):
+    for _ in range(2):
+        about(gateway, f"http://me:pw@localhost:{site.server_port}/rocket/a%7e?sign=%2f%3A")
+    assert site.seen[-1].path == "/rocket/a%7e?sign=%2f%3A"
+    assert site.seen[-1].headers["Authorization"] == "Basic bWU6cHc="
+    assert "Cookie" not in site.seen[-1].headers
+
+
+@pytest.mark.parametrize(
+    ("path", "reason", "message"),
+    [
+        ("status/404", Reason.INVALID_IMAGE, "answered HTTP 404"),
+        ("status/503", Reason.FETCH_FAILED, "answered HTTP 503; try again"),
+        ("status/429", Reason.FETCH_FAILED, "answered HTTP 429"),
+        ("promise/5000", Reason.FETCH_FAILED, "the connection failed"),
+        ("stall", Reason.FETCH_FAILED, "did not arrive within 2 s"),
+        ("loop", Reason.INVALID_IMAGE, "after 5 hops"),
+        ("to/file%3A%2F%2F%2Fa", Reason.INVALID_IMAGE, "not a valid http or https URL"),
+        ("to/http%3A%2F%2F%5B", Reason.INVALID_IMAGE, "not a valid http or https URL"),
+        ("promise/9000000000", Reason.REQUEST_TOO_LARGE, "at least 9,000,"),
+        ("endless", Reason.REQUEST_TOO_LARGE, "--max-request-bytes"),
+        ("gzip/20000000", Reason.REQUEST_TOO_LARGE, "--max-request-bytes"),
+    ],
+)
+def test_a_failed_fetch_says_which_image_and_why_but_no_secret(
+    gateway, site, path, reason, message
+):
+    url = f"http://me:secret@127.0.0.1:{site.server_port}/{path}?key=secret"
+    error = refusal(gateway, f"data:;base64,{base64.b64encode(ROCKET).decode()}", url)
+    assert (error.reason, str(error)[:9]) == (reason, "image 2: ")
+    assert message in str(error)
+    assert "secret" not in str(error) + gateway.process.log.read_text()
+
+
+@pytest.mark.parametrize("redirected", [False, True])
+@pytest.mark.parametrize("host", ["127.0.0.2", "0x7f000002", "2130706434", "[::ffff:7f00:2]"])
+def test_a_closed_address_is_never_reached(gateway, site, closed_site, host, redirected):
+    url = f"http://{host}:{closed_site.server_port}/rocket"
+    error = refusal(gateway, f"{site.url}/to/{url}" if redirected else url)
+    assert (error.reason, closed_site.seen) == (Reason.INVALID_IMAGE, [])
+    assert "public address" in str(error) or "not a valid URL" in str(error)
+
+
+def test_by_default_loopback_is_closed_by_name_too(service, site):
+    before = len(site.seen)
+    error = refusal(service, f"http://localhost:{site.server_port}/rocket")
+    assert "is not at a public address" in str(error)
+    assert len(site.seen) == before
+
+
+def test_the_list_of_hosts_holds_after_a_redirect(gateway, site):
+    unlisted = f"http://0x7f000001:{site.server_port}/rocket"
+    for url in unlisted, f"{site.url}/to/{unlisted}":
+        assert "not among --allowed-media-domains" in str(refusal(gateway, url))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["link", "../open-not/a rocket.jpg", "%2e%2e/open-not/a rocket.jpg", "pipe", "", "no", "%00"],
+)
+def test_only_regular_files_inside_the_folder_are_read(gateway, folder, name):
+    assert "not a readable file below" in str(refusal(gateway, f"file://{folder}/{name}"))
+
+
+def test_fetched_and_local_bytes_count_towards_the_request(gateway, site, folder):
+    assert refusal(gateway, *[f"{site.url}/rocket"] * 3).reason is Reason.REQUEST_TOO_LARGE
+    assert refusal(gateway, str(folder / "large")).reason is Reason.REQUEST_TOO_LARGE
+
+
+def test_too_many_images_are_refused_before_any_is_fetched(gateway, site):
+    before = len(site.seen)
+    assert "4 images, over the limit of 3" in str(refusal(gateway, *[f"{site.url}/rocket"] * 4))
+    assert len(site.seen) == before
+
+
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [
+        ([bytes(LIMIT)], "over the limit of 300,000; .* --max-request-bytes"),
+        ([saved(Image.new("1", (1001, 1000)))], "image 1: 1,001 x 1,000 .* --max-image-pixels"),
+        ([saved(Image.new("1", (1000, 1000)))] * 2, "8,000,000 bytes, .* --max-decoded-bytes"),
+    ],
+    ids=["bytes", "pixels", "decoded"],
+)
+def test_each_limit_names_its_flag(gateway, images, message):
+    with pytest.raises(RequestError, match=message):
+        gateway.generate(ask(*images))
+
+
+def test_grpc_stops_a_far_larger_message_unread(gateway):
+    with pytest.raises(grpc.RpcError) as caught:
+        gateway.stub.Generate(request(ask(bytes(2 << 20))), timeout=DEADLINE)
+    assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_the_tiers_carry_more_than_a_default_door_accepts(service):
+    encoder = next(worker for worker in service.workers if describe(worker).HasField("encoder"))
+    vision = describe(encoder).fingerprints.vision
+    with grpc.insecure_channel(encoder) as channel:
+        image = StageRequest(data=bytes(MAX_REQUEST_BYTES + (2 << 20)), vision_fingerprint=vision)
+        call = EncoderServiceStub(channel).Stage(image, timeout=DEADLINE)
+        next(call)
+        assert service.state("encoder").staged_bytes == len(image.data)
+        call.cancel()
+    service.wait_until_nothing_is_held()
+
+
+@pytest.mark.parametrize(
+    ("headers", "body"),
+    [
+        ({"Content-Length": str(LIMIT + 1)}, b""),  # refused with no body sent
+        ({"Content-Encoding": "gzip"}, gzip.compress(bytes(50 * LIMIT))),
+    ],
+    ids=["promised", "compressed"],
+)
+def test_http_refuses_a_large_body(gateway, headers, body):
+    connection = http.client.HTTPConnection(gateway.url.removeprefix("http://"), timeout=60)
+    connection.request("POST", "/v1/chat/completions", body, headers)
+    response = connection.getresponse()
+    assert (response.status, json.load(response)["error"]["code"]) == (413, "request_too_large")
+    connection.close()
+
+
+def test_http_takes_urls_and_marks_a_passing_failure(gateway, site, reference, tiny):
+    def chat(path):
+        image = {"type": "image_url", "image_url": {"url": f"{site.url}/{path}"}}
+        turns = [{"role": "user", "content": [image, {"type": "text", "text": QUESTION}]}]
+        options = {"temperature": 0, "max_tokens": 1, "extra_body": {"return_token_ids": True}}
+        return client.chat.completions.create(model=str(tiny), messages=turns, **options)
+
+    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", max_retries=0) as client:
+        assert (
+            chat("rocket").choices[0].token_ids == reference.answer(CHATS["one image"]).tokens[:1]
+        )
+        with pytest.raises(openai.APIStatusError) as caught:
+            chat("status/500")
+    assert (caught.value.status_code, caught.value.code) == (502, "fetch_failed")
+
+
+def parsed(name, *arguments):
+    return click.Command("x", params=[flag(name)]).make_context("x", list(arguments)).params[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "shown"),
+    [
+        ("max_request_bytes", [], str(MAX_REQUEST_BYTES)),
+        ("max_image_pixels", [], str(MAX_PIXELS)),
+        ("limit_mm_per_prompt", ["--limit-mm-per-prompt=image=4,video=0"], "4"),
+        ("limit_mm_per_prompt", ['--limit-mm-per-prompt={"image": {"count": 2}}'], "2"),
+        ("limit_mm_per_prompt", ['--limit-mm-per-prompt={"video": 0}'], "64"),
+        ("limit_mm_per_prompt", ["--limit-mm-per-prompt.image", "0"], "0"),
+        (
+            "allowed_media_domains",
+            ["--allowed-media-domains=A.test, é.test"],
+            "a.test xn--9ca.test",
+        ),
+        (
+            "allowed_media_networks",
+            ["--allowed-media-networks=10.0.0.0/8 ::1"],
+            "10.0.0.0/8 ::1/128",
+        ),
+    ],
+)
+def test_flag_values_reach_the_children_unchanged(name, arguments, shown):
+    value = parsed(name, *arguments)
+    passed_on = command_line({name: value}, [name])
+    assert " ".join(argument.partition("=")[2] for argument in passed_on) == shown
+    assert parsed(name, *passed_on) == value
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "--limit-mm-per-prompt=images=4",
+        "--limit-mm-per-prompt=image=-1",
+        "--max-request-bytes=2GiB",
+        "--allowed-media-domains=",
+        "--allowed-media-domains=https://a.test",
+        "--allowed-media-networks=10.0.0.1/8",
+    ],
+)
+def test_a_bad_flag_value_is_refused(argument):
+    with pytest.raises(click.BadParameter):
+        parsed(argument[2:].partition("=")[0].replace("-", "_"), argument)

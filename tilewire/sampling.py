@@ -65,7 +65,9 @@ class Sampling:
         ):
             if not holds:
                 raise RequestError(
-                    Reason.INVALID_REQUEST, f"{name} is {getattr(self, name)}; it must be {rule}"
+                    Reason.INVALID_REQUEST,
+                    f"{name} is {getattr(self, name)}; it must be {rule}",
+                    name,
                 )
         for name in "stop_token_ids", "logit_bias":
             for token in getattr(self, name):
@@ -73,12 +75,14 @@ class Sampling:
                     raise RequestError(
                         Reason.INVALID_REQUEST,
                         f"{name} has {token}, but the ids run from 0 to {vocabulary - 1:,}",
+                        name,
                     )
         biases = self.logit_bias.values()
         if len(biases) > _MAX_BIASES or not all(-100 <= bias <= 100 for bias in biases):
             raise RequestError(
                 Reason.INVALID_REQUEST,
                 f"logit_bias takes up to {_MAX_BIASES:,} tokens, each with a bias from -100 to 100",
+                "logit_bias",
             )
         if self.min_tokens and len(self.stop_token_ids) == vocabulary:
             raise RequestError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 # Raise this whenever the same file would give other pixels, so that no stale embedding is reused.
-PREPROCESSING_VERSION = 1
+PREPROCESSING_VERSION = 2
 
 Size = tuple[int, int]  # width, height
 

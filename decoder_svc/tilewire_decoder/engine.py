@@ -8,9 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from tilewire.errors import Reason, RequestError
+from tilewire.errors import Reason, ReplicaLostError, RequestError
 from tilewire.progress import HEARTBEAT_SECONDS
-from tilewire.serving.lost import ReplicaLostError
 from tilewire.serving.status import as_request_error
 from tilewire.serving.worker import ModelThread
 from tilewire.v1.inference_pb2 import TokenLogprobs

@@ -8,11 +8,10 @@ from itertools import accumulate, count
 import torch
 from torch import Tensor
 
-from tilewire.errors import StartupError
+from tilewire.errors import ReplicaLostError, StartupError
 from tilewire.model.checkpoint import Checkpoint
 from tilewire.model.description import Language
 from tilewire.model.weights import read_weights
-from tilewire.serving.lost import ReplicaLostError
 from tilewire.settings import DecoderSettings
 from tilewire.sharding import plan_shards
 from tilewire_decoder.capacity import Capacity

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tilewire.errors import Reason, RequestError, StartupError
+from tilewire.errors import Reason, RequestError, StartupError, stopping_the_start
 from tilewire.internal.v1 import decoder_pb2, decoder_pb2_grpc
 from tilewire.internal.v1.decoder_pb2 import GenerateRequest
 from tilewire.internal.v1.replica_pb2 import DecoderState, DescribeResponse
 from tilewire.model.description import Description
 from tilewire.model.opening import OpenModel, open_model
 from tilewire.progress import Progress
-from tilewire.serving.lost import stopping_the_start
 from tilewire.serving.replicas import watch_replicas
 from tilewire.serving.status import Context, errors_as_status
 from tilewire.serving.worker import ModelThread, serve_worker

@@ -4,9 +4,8 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
-from tilewire.errors import RequestError
+from tilewire.errors import ReplicaLostError, RequestError
 from tilewire.internal.v1.encoder_pb2 import PullResponse
-from tilewire.serving.lost import ReplicaLostError
 from tilewire.serving.status import as_request_error
 from tilewire_encoder.pixels import Pixels
 

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewire.errors import Reason, RequestError, StartupError, non_finite
+from tilewire.errors import Reason, ReplicaLostError, RequestError, StartupError, non_finite
 from tilewire.internal.v1.encoder_pb2 import Dtype, PullResponse
 from tilewire.model.opening import OpenModel
 from tilewire.model.weights import read_weights
-from tilewire.serving.lost import ReplicaLostError
 from tilewire_encoder.batcher import Encoded
 from tilewire_encoder.pixels import Pixels
 from tilewire_encoder.tower import VisionTower

@@ -7,12 +7,11 @@ from functools import partial
 
 import torch
 
-from tilewire.errors import Reason, RequestError
+from tilewire.errors import Reason, RequestError, stopping_the_start
 from tilewire.internal.v1 import encoder_pb2, encoder_pb2_grpc
 from tilewire.internal.v1.encoder_pb2 import PullRequest, StageRequest, StageResponse
 from tilewire.internal.v1.replica_pb2 import DescribeResponse, EncoderState
 from tilewire.model.opening import OpenModel, open_model
-from tilewire.serving.lost import stopping_the_start
 from tilewire.serving.status import Context, errors_as_status
 from tilewire.serving.worker import ModelThread, serve_worker
 from tilewire.settings import EncoderSettings
@@ -78,7 +77,9 @@ async def serve(settings: EncoderSettings) -> None:
     staging, cache = Staging(settings.max_staged_bytes), TileCache(cache_bytes)
     batch_tiles = runner.batch_tiles
     batcher = Batcher(encode, batch_tiles)
-    encoder = Encoder(model.description.tiling, staging, cache, batcher, batch_tiles)
+    encoder = Encoder(
+        model.description.tiling, staging, cache, batcher, batch_tiles, settings.max_decoding_bytes
+    )
     service = EncoderService(staging, encoder, runner.fingerprints.vision)
 
     def describe_replica() -> DescribeResponse:

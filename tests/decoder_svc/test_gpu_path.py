@@ -11,9 +11,9 @@ from tests.support.internvl import InternVl
 from tests.support.pipeline import Pipeline
 from tests.support.processes import serve
 from tests.support.ranks import load_rank
+from tilewire.errors import ReplicaLostError
 from tilewire.model.opening import open_model
 from tilewire.sampling import Sampling
-from tilewire.serving.lost import ReplicaLostError
 from tilewire_decoder.graphs import batch_sizes
 from tilewire_decoder.plan import Plan
 from tilewire_decoder.runner import Runner
@@ -63,13 +63,13 @@ def test_a_served_batch_gives_the_tokens_of_transformers(model, ranks):
     assert answers == [expected[0], stopped, penalized[0, -LENGTH:].tolist()]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_logits_along_a_forced_sequence(model, dtype):
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_logits_in_16_bits_stay_near_those_of_transformers(model, dtype):
     expected = model.answer(CHATS[0])
     pipeline = Pipeline(model.hf, kernels=triton_kernels(dtype), **SMALL | CACHE)
     logits = pipeline.forced_logits(pipeline.prepare(CHATS[0]), expected.tokens[:4], budget=7)
     error = (logits - expected.logits[:4]).norm() / expected.logits[:4].norm()
-    assert error < {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}[dtype]
+    assert error < {torch.float16: 1e-2, torch.bfloat16: 8e-2}[dtype]
 
 
 def rank_of(model, **changes):

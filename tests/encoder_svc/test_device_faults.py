@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from tests.support.device import ON_GPU, triton_kernels
-from tilewire.errors import Reason
+from tilewire.errors import Reason, ReplicaLostError
 from tilewire.model.opening import open_model
-from tilewire.serving.lost import ReplicaLostError
 from tilewire_encoder.batcher import Batcher
 from tilewire_encoder.runner import Runner
 from tilewire_kernels.choice import choose_kernels

@@ -11,10 +11,12 @@ from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1.encoder_pb2 import StageRequest
 from tilewire.model.opening import open_model
 from tilewire_encoder.batcher import Batcher
+from tilewire_encoder.budget import Budget
 from tilewire_encoder.cache import TileCache
 from tilewire_encoder.encoder import Encoder
 from tilewire_encoder.runner import Runner
 from tilewire_encoder.staging import Staging
+from tilewire_kernels.choice import choose_kernels
 
 TILE_BYTES = ROWS_PER_TILE * WIDTH * 4
 
@@ -29,7 +31,7 @@ class Rig:
     def __init__(self, tiny, batch_tiles, cache_tiles):
         model = open_model(str(tiny))
         description = model.description
-        self.runner = Runner(model, "float32", "cpu")
+        self.runner = Runner(model, choose_kernels("float32"))
         self.batches, self.gate = [], asyncio.Semaphore(0)
         self.staging, self.cache = Staging(1 << 20), TileCache(cache_tiles * TILE_BYTES)
         self.batcher = Batcher(self._encode, batch_tiles)
@@ -66,11 +68,6 @@ async def rig(tiny, batch_tiles=1, cache_tiles=100):
 async def until(condition):
     while not condition():  # noqa: ASYNC110
         await asyncio.sleep(0.001)
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
 
 
 pytestmark = pytest.mark.anyio
@@ -144,3 +141,24 @@ async def test_staging_is_bounded_and_says_whether_a_retry_can_help(tiny, extra,
         with pytest.raises(RequestError, match="max-staged-bytes") as caught:
             r.staging.hold(staged(b"big", bytes((1 << 20) + extra))).__enter__()
         assert caught.value.reason is reason
+
+
+async def test_decodes_share_the_budget_in_order_and_an_oversized_one_goes_alone():
+    budget, seen = Budget(100), []
+
+    async def decode(size):
+        async with budget.spend(size):
+            seen.append((size, budget.used_bytes))
+            await asyncio.sleep(0.001)
+
+    async with asyncio.timeout(60):
+        await asyncio.gather(*map(decode, [60, 40, 500, 1]))
+    assert (seen, budget.used_bytes) == ([(60, 60), (40, 100), (500, 500), (1, 1)], 0)
+
+
+async def test_a_file_is_held_to_the_size_that_it_was_staged_with(tiny):
+    async with rig(tiny) as r:
+        image = staged(b"understated", ROCKET)
+        image.pixels = 100
+        with r.staging.hold(image), pytest.raises(RequestError, match="over the limit of 100;"):
+            await r.pull(b"understated", range(1))

@@ -1,4 +1,4 @@
-"""Carries a RequestError across a gRPC call, as the standard rich status."""
+"""Carries a RequestError across a gRPC call, in a plain trailer and as the rich status."""
 
 import logging
 from collections.abc import AsyncIterator, Iterator
@@ -6,10 +6,9 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import grpc
-from google.rpc import error_details_pb2, status_pb2
-from grpc_status import rpc_status
 
 from tilewire.errors import Reason, RequestError
+from tilewire.serving.rpc import standard
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +18,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 # The message travels twice in trailers, once percent-encoded, and peers drop those over 8 KiB.
 _MAX_MESSAGE_BYTES = 1500
+REASON_TRAILER = "tilewire-reason"
 
 _REASONS_OF_BARE_CODES = {
     grpc.StatusCode.UNAVAILABLE: Reason.UNAVAILABLE,
@@ -45,12 +45,8 @@ async def errors_as_status(context: Context, tier: str) -> AsyncIterator[None]:
     except Exception as caught:
         error = as_request_error(caught, tier)
         message = str(error).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-        rich = status_pb2.Status(code=error.code.value[0], message=message)
-        rich.details.add().Pack(
-            error_details_pb2.ErrorInfo(reason=error.reason.name, domain="tilewire")
-        )
-        status = rpc_status.to_status(rich)
-        await context.abort(status.code, status.details, status.trailing_metadata)
+        rich = standard.rich_trailers(error, message) if standard else []
+        await context.abort(error.code, message, ((REASON_TRAILER, error.reason.name), *rich))
 
 
 @contextmanager
@@ -59,10 +55,8 @@ def status_as_errors(peer: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        rich = rpc_status.from_call(error)  # type: ignore[arg-type]
-        info = error_details_pb2.ErrorInfo()
-        if rich and any(detail.Unpack(info) for detail in rich.details):
-            raise RequestError(Reason[info.reason], rich.message) from None
+        if reason := dict(tuple(error.trailing_metadata() or ())).get(REASON_TRAILER):
+            raise RequestError(Reason[str(reason)], error.details() or "") from None
         raise RequestError(
             _REASONS_OF_BARE_CODES.get(error.code(), Reason.INTERNAL),
             f"the {peer} did not answer ({error.details()}); try again",

@@ -24,7 +24,7 @@ _SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 _REHEARSAL = Work(
     torch.device("cpu"),
     "float32",
-    context=80,
+    context=128,
     answer=4,
     clients=2,
     requests=2,

@@ -1,13 +1,18 @@
 """`tilewire serve` with its defaults, every tier on one device, driven over gRPC."""
 
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.gpu.work import PHOTO, Work
-from tests.support.chats import QUESTION, ask
+from tests.support.chats import QUESTION
 from tests.support.processes import serve
+
+# With its own short system message, the prompt has about 3,400 tokens.
+_CHAT = [("system", "Be brief."), ("user", PHOTO, QUESTION)]
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,10 @@ def measure_served(folder: Path, work: Work) -> Served:
     flags = ["--load-format=dummy", f"--device={work.device.type}"]
     if work.device.type == "cuda":
         flags += ["--encoder-devices=0", "--decoder-devices=0"]
-    with serve(folder, *flags, dtype=work.dtype) as service:
+    with redirect_stdout(sys.stderr), serve(folder, *flags, dtype=work.dtype) as service:
 
         def answer(tokens: int) -> int:
-            usage = service.generate(ask(PHOTO, QUESTION), max_tokens=tokens).usage  # a new salt
+            usage = service.generate(_CHAT, max_tokens=tokens).usage  # a new salt
             assert (usage.completion_tokens, usage.cached_tokens) == (tokens, 0), usage
             return usage.prompt_tokens
 

@@ -55,8 +55,9 @@ def status_as_errors(peer: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        if reason := dict(tuple(error.trailing_metadata() or ())).get(REASON_TRAILER):
-            raise RequestError(Reason[str(reason)], error.details() or "") from None
+        trailers: Any = error.trailing_metadata() or ()
+        if reason := dict(iter(trailers)).get(REASON_TRAILER):
+            raise RequestError(Reason[reason], error.details() or "") from None
         raise RequestError(
             _REASONS_OF_BARE_CODES.get(error.code(), Reason.INTERNAL),
             f"the {peer} did not answer ({error.details()}); try again",

@@ -1,6 +1,7 @@
 """The `tilewire` command."""
 
 import asyncio
+import json
 import signal
 import sys
 from pathlib import Path
@@ -8,12 +9,12 @@ from typing import Any
 
 import click
 
-from tilewire.cli import run as one_answer
+from tilewire.cli.batch import batch_command
 from tilewire.cli.check import check as check_model
 from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, flag_names
 from tilewire.cli.process import run_process
 from tilewire.cli.supervisor import supervise
-from tilewire.cli.tiers import TIERS
+from tilewire.cli.tiers import REPORT_ADDRESSES, SUPERVISED, TIERS
 from tilewire.settings import DecoderSettings, EncoderSettings, GatewaySettings
 
 _SET_BY_THE_SUPERVISOR = {
@@ -70,16 +71,33 @@ def main() -> None:
 @click.argument("prompt")
 def run(**values: Any) -> None:
     """Print one greedy answer to PROMPT."""
+    from tilewire.cli import run as one_answer  # here, to keep the client out of the tiers
+
     answer = one_answer.run(**values)
     run_process("tilewire", answer, values["log_level"], status_if_stopped=128 + signal.SIGINT)
 
 
-@main.command(params=[*map(flag, [*_SERVE_FLAGS, "log_level"]), TRUST_REMOTE_CODE])
+@main.command(
+    params=[
+        *map(flag, [*_SERVE_FLAGS, "log_level"]),
+        TRUST_REMOTE_CODE,
+        SUPERVISED,
+        REPORT_ADDRESSES,
+    ]
+)
 @click.argument("model")
-def serve(model: str, **values: Any) -> None:
+def serve(model: str, report_addresses: bool, **values: Any) -> None:
     """Run all tiers on this machine, until Ctrl-C."""
-    tiers = supervise(model, values, lambda _address: asyncio.Future())
-    run_process("tilewire", tiers, values["log_level"])
+
+    async def until_stopped(address: str) -> None:
+        if report_addresses:
+            print(json.dumps({"grpc": address}), flush=True)
+        await asyncio.Future()
+
+    run_process("tilewire", supervise(model, values, until_stopped), values["log_level"])
+
+
+main.add_command(batch_command(_SERVE_FLAGS))
 
 
 @main.command(params=[flag("lora"), TRUST_REMOTE_CODE])

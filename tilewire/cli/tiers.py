@@ -80,19 +80,15 @@ def _tier(
     name: str, text: str, main: Callable[..., None], settings: type, *hidden: click.Option
 ) -> click.Command:
     flags = [flag(key, required=key == "decoder") for key in [*flag_names(settings), "log_level"]]
-    supervised = click.Option(
-        ["--supervised"],
-        is_flag=True,
-        hidden=True,
-        expose_value=False,
-        callback=_follow_the_supervisor,
-    )
-    params = [click.Argument(["model"]), *flags, TRUST_REMOTE_CODE, supervised, *hidden]
+    params = [click.Argument(["model"]), *flags, TRUST_REMOTE_CODE, SUPERVISED, *hidden]
     return click.Command(name, callback=main, params=params, help=text)
 
 
+SUPERVISED = click.Option(
+    ["--supervised"], is_flag=True, hidden=True, expose_value=False, callback=_follow_the_supervisor
+)
 _AS_RANK = click.Option(["--as-rank"], type=(int, int, str, Path), hidden=True)
-_REPORT_ADDRESSES = click.Option(["--report-addresses"], is_flag=True, hidden=True)
+REPORT_ADDRESSES = click.Option(["--report-addresses"], is_flag=True, hidden=True)
 TIERS = [
     _tier("encoder", "Run one encoder: image tiles to embeddings.", _encoder, EncoderSettings),
     _tier("decoder", "Run one decoder: prompts to tokens.", _decoder, DecoderSettings, _AS_RANK),
@@ -101,6 +97,6 @@ TIERS = [
         "Run one gateway: the HTTP and gRPC APIs.",
         _gateway,
         GatewaySettings,
-        _REPORT_ADDRESSES,
+        REPORT_ADDRESSES,
     ),
 ]

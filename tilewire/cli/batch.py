@@ -1,0 +1,121 @@
+"""`tilewire batch`: its options, and where its server comes from."""
+
+import json
+import math
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from tilewire.cli.flags import TRUST_REMOTE_CODE, flag
+from tilewire.cli.process import run_process
+from tilewire.cli.supervisor import supervise
+from tilewire.errors import StartupError
+
+_SOME_FAILED = 3
+_INTERRUPTED = 128 + signal.SIGINT
+_PRIVATE = {"host": "127.0.0.1", "port": 0, "grpc_port": 0}
+_SHARED_FLAGS = ["max_tokens", "max_dynamic_patch", "log_level"]
+_FILE = partial(click.Path, dir_okay=False, path_type=Path)
+
+
+def _option(name: str, text: str, **settings: Any) -> click.Option:
+    variable = f"TILEWIRE_{name.upper().replace('-', '_')}"
+    return click.Option([f"--{name}"], help=text, envvar=[variable], show_default=True, **settings)
+
+
+_OPTIONS = [
+    _option("output", "The JSONL file to write or resume.", type=_FILE(), required=True),
+    _option("model", "Start the tiers for this model.", metavar="MODEL"),
+    _option("server", "Use the server at this gRPC address.", metavar="HOST:PORT"),
+    _option("prompt", "For inputs that have none of their own.", default="Describe this image."),
+    _option("temperature", "0 is greedy.", type=click.FloatRange(0), default=0.0),
+    _option("json-schema", "A JSON Schema that each answer must fit.", type=_FILE(exists=True)),
+    _option("concurrency", "The most requests at once.", type=click.IntRange(1), default=512),
+    _option(
+        "server-timeout",
+        "Seconds to wait for a server that has gone away.",
+        type=click.FloatRange(0, 86400),
+        default=120,
+    ),
+]
+
+
+def batch_command(serve_flags: Sequence[str]) -> click.Command:
+    engine_flags = [name for name in serve_flags if name not in [*_PRIVATE, *_SHARED_FLAGS]]
+    source = click.Argument(
+        ["source"], type=click.Path(exists=True, path_type=Path), metavar="INPUT"
+    )
+    return click.Command(
+        "batch",
+        callback=partial(_batch, engine_flags),
+        params=[source, *_OPTIONS, *map(flag, [*_SHARED_FLAGS, *engine_flags]), TRUST_REMOTE_CODE],
+        help="Answer every image in a folder, or row in a manifest.\n\n"
+        "INPUT is a folder, or a CSV or JSONL file with the columns id, image and prompt. "
+        "The same command resumes a job that was stopped.",
+    )
+
+
+def _batch(engine_flags: list[str], /, source: Path, output: Path, **values: Any) -> None:
+    # Here, since every tier's process loads this module.
+    from tilewire.batch.job import Job
+    from tilewire.client import Options
+
+    model, server = _model_or_server(engine_flags, values)
+    if not math.isfinite(values["temperature"]):
+        raise click.BadParameter("it must be a finite number", param_hint="--temperature")
+    options = Options(
+        temperature=values["temperature"],
+        max_tokens=values["max_tokens"],
+        max_dynamic_patch=values["max_dynamic_patch"],
+        json_schema=values["json_schema"] and _read_schema(values["json_schema"]),
+    )
+    name = model and (values["served_model_name"] or model)
+    try:
+        job = Job(source, output, values["prompt"], options, name)
+    except StartupError as error:
+        sys.exit(f"tilewire: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+    async def main() -> None:
+        run = partial(job.run, concurrency=values["concurrency"], patience=values["server_timeout"])
+        await (supervise(model, values | _PRIVATE, run) if model else run(server))
+        if job.has_failures:
+            os._exit(_SOME_FAILED)
+
+    run_process("tilewire", main(), values["log_level"], status_if_stopped=_INTERRUPTED)
+
+
+def _model_or_server(engine_flags: list[str], values: dict[str, Any]) -> tuple[str, str]:
+    """One of the two is empty. A flag that was typed wins over the other's variable."""
+    context = click.get_current_context()
+    typed = {n for n in values if context.get_parameter_source(n) == ParameterSource.COMMANDLINE}
+    model, server = values.pop("model") or "", values.pop("server") or ""
+    if len(typed & {"model", "server"}) == 1:
+        model, server = (model, "") if "model" in typed else ("", server)
+    if bool(model) == bool(server):
+        raise click.UsageError("give either --model MODEL or --server ADDRESS")
+    if server and (unused := [name for name in engine_flags if name in typed]):
+        raise click.UsageError(
+            f"--{unused[0].replace('_', '-')} is for the tiers that --model starts; "
+            "with --server, give it to that server"
+        )
+    return model, server
+
+
+def _read_schema(path: Path) -> str:
+    """In one spelling, so that reformatting the file does not make it another job."""
+    try:
+        schema = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise click.BadParameter(
+            f"{path} cannot be read as JSON in UTF-8 ({error})", param_hint="--json-schema"
+        ) from error
+    return json.dumps(schema)

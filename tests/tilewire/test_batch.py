@@ -1,0 +1,148 @@
+import json
+import os
+import resource
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import pytest
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+from PIL import Image
+
+from tests.support.chats import saved
+from tests.support.processes import started, tilewire, wait_until
+from tilewire.batch.folder import read_folder
+from tilewire.batch.inputs import Notes
+from tilewire.batch.manifest import read_manifest
+from tilewire.v1 import inference_pb2 as api
+from tilewire.v1 import inference_pb2_grpc as stubs
+
+DOT = saved(Image.new("RGB", (8, 8), "red"))
+
+
+def lines_of(path):
+    lines = [*map(json.loads, path.read_bytes().splitlines())]
+    by_id = {line["id"]: line for line in lines}
+    assert len(by_id) == len(lines)
+    return by_id
+
+
+class Scripted(stubs.InferenceServiceServicer):
+    """Fails a prompt with each of its `reasons` in turn, and then echoes it."""
+
+    def __init__(self):
+        self.fingerprint, self.reasons = "f", {}
+
+    def GetModelInfo(self, _request, _context):
+        return api.GetModelInfoResponse(
+            model="m", fingerprint=self.fingerprint, max_model_len=99, max_dynamic_patch=4
+        )
+
+    def Generate(self, request, context):
+        text = request.messages[0].parts[-1].text
+        if self.reasons.get(text):
+            status = status_pb2.Status(code=14, message="scripted")
+            status.details.add().Pack(error_details_pb2.ErrorInfo(reason=self.reasons[text].pop()))
+            context.abort_with_status(rpc_status.to_status(status))
+        return api.GenerateResponse(choices=[{"text": text, "finish_reason": 1}])
+
+
+@pytest.fixture
+def scripted():
+    script, server = Scripted(), grpc.server(ThreadPoolExecutor(4))
+    stubs.add_InferenceServiceServicer_to_server(script, server)
+    script.flag = f"--server=127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    yield script
+    server.stop(0)
+
+
+def test_a_job_survives_a_full_disk_and_a_kill(service, tmp_path):
+    names = {f"{index}.png" for index in range(60)}
+    for name in names:
+        (tmp_path / name).write_bytes(DOT)
+    (tmp_path / "bad.JPG").write_text("no image")
+    out = tmp_path / "out.jsonl"
+    command = ["batch", tmp_path, "--output", out, "--server", service.address]
+    command += ["--max-tokens=2", "--max-dynamic-patch=1"]
+
+    full = tilewire(
+        *command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))
+    )
+    assert (full.returncode, out.stat().st_size) == (1, 999), full.stderr
+    assert "cannot write" in full.stderr
+    with started(*command, "--concurrency=1") as process:
+        wait_until(lambda: out.stat().st_size > 1500, "more lines")
+        process.popen.send_signal(signal.SIGSTOP)
+        second = tilewire(*command)
+        process.popen.kill()
+        assert process.popen.wait(30) == -signal.SIGKILL
+    assert "another run is writing" in second.stderr
+
+    before = out.read_bytes()
+    assert "prompt was" in tilewire(*command, "--prompt=Other").stderr
+    last = tilewire(*command)
+    assert (last.returncode, "60 answered, 1 failed" in last.stderr) == (3, True), last.stderr
+    assert out.read_bytes().startswith(before)
+    lines = lines_of(out)
+    assert lines.pop("bad.JPG")["error"]["reason"] == "INVALID_IMAGE"
+    assert {name for name, line in lines.items() if "text" in line} == names
+
+
+def test_own_tiers_give_the_servers_answer(tiny, service, tmp_path):
+    (tmp_path / "a.png").write_bytes(DOT)
+    texts = []
+    for flags in [f"--model={tiny}", "--dtype=float32"], [f"--server={service.address}"]:
+        out = tmp_path / f"{len(texts)}.jsonl"
+        result = tilewire("batch", tmp_path, "--output", out, "--max-tokens=8", *flags)
+        assert result.returncode == 0, result.stderr
+        texts.append(lines_of(out)["a.png"]["text"])
+    assert texts[0] == texts[1]
+
+
+def test_format_1_resumes_and_only_as_the_same_job(scripted, tmp_path):
+    shutil.copytree(Path(__file__).with_name("batch_format_1"), tmp_path, dirs_exist_ok=True)
+    rows, out = tmp_path / "rows.csv", tmp_path / "out.jsonl"
+
+    def run(*flags, output=out):
+        return tilewire("batch", rows, "--output", output, scripted.flag, *flags)
+
+    scripted.reasons = {"b": ["UNAVAILABLE"] * 9, "c": ["UNAVAILABLE"] * 9}
+    assert "nothing was answered" in run("--server-timeout=0.1").stderr
+    assert [*lines_of(out)] == ["a"]
+    scripted.reasons = {"b": ["OVERLOADED", "FETCH_FAILED"], "c": ["FROM_THE_FUTURE"]}
+    assert (run().returncode, lines_of(out)["c"]["error"]["reason"]) == (3, "FROM_THE_FUTURE")
+    assert run().returncode == 0
+    assert {k: line["text"] for k, line in lines_of(out).items()} == {
+        "a": "kept",
+        "b": "b",
+        "c": "c",
+    }
+
+    before = out.read_bytes(), rows.read_bytes()
+    scripted.fingerprint = "other"
+    assert "fingerprint was 'f'" in run().stderr
+    assert "choose another --output" in run(output=rows).stderr
+    assert (out.read_bytes(), rows.read_bytes()) == before
+    rows.write_text("id,prompt\na,changed\n")
+    assert "'a' has changed" in run().stderr
+
+
+def test_a_folder_yields_its_images_and_notes_the_rest(tmp_path):
+    for name in "a.PNG", "bare", ".hidden.png", os.fsdecode(b"caf\xe9.png"):
+        (tmp_path / name).write_bytes(DOT)
+    (tmp_path / "a.txt").write_text("BMW in a street")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    notes = Notes()
+    ids = {one.id for one in read_folder(tmp_path, "?", [], notes)}
+    assert (ids, len(notes.lines())) == ({"a.PNG", "bare", "caf\\xe9.png"}, 3)
+
+
+def test_a_spreadsheets_manifest_is_read_and_a_bad_row_fails_alone(tmp_path):
+    path = tmp_path / "rows.CSV"
+    path.write_bytes("\ufeff Image ;PROMPT\r\na.png;Why, then?\r\n;\r\nb;c;d\r\ne.png\r\n".encode())
+    rows = [(one.id, one.prompt, bool(one.problem)) for one in read_manifest(path, "?", Notes())]
+    assert rows == [("a.png", "Why, then?", False), ("line 4", "", True), ("e.png", "?", False)]

@@ -1,0 +1,99 @@
+import asyncio
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import PIL.Image
+import pytest
+
+import tilewire
+from tests.support.chats import CAT, CHATS, PHOTOS, QUESTION, ROCKET, SHARED_DATA, opened, saved
+from tests.support.processes import assert_all_end, started, wait_until
+from tilewire.client.images import image_message
+from tilewire.v1 import inference_pb2 as api
+from tilewire_encoder.pixels import decode
+
+CHECKOUT = Path(__file__).parents[2]
+GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+
+
+def test_both_clients_keep_the_order_and_fail_a_prompt_alone(service, reference):
+    images = [PHOTOS / "rocket.jpg", b"no image", opened(ROCKET), "absent.jpg"]
+    prompts = [tilewire.Request(QUESTION, [image]) for image in images]
+
+    async def ask():
+        async with tilewire.AsyncClient(service.address) as client:
+            return await client.generate_all(prompts, concurrency=2, **GREEDY)
+
+    expected = reference.answer(CHATS["one image"]).tokens[:8]
+    with tilewire.Client(service.address) as client:
+        for results in client.generate_all(prompts, concurrency=2, **GREEDY), asyncio.run(ask()):
+            assert [answer.choices[0].token_ids for answer in results[::2]] == [expected] * 2
+            assert [error.reason for error in results[1::2]] == ["INVALID_IMAGE", "UNREADABLE_FILE"]
+            assert results[1].code == grpc.StatusCode.INVALID_ARGUMENT
+        with client.stream(QUESTION, [ROCKET], **GREEDY) as pieces:
+            assert [token for piece in pieces for token in piece.choice.token_ids] == expected
+
+
+def test_a_pil_image_gives_the_pixels_of_its_file():
+    exif = PIL.Image.Exif()
+    exif[274] = 6
+    kinds = [("RGB", "JPEG"), ("CMYK", "JPEG"), ("RGB", "TIFF"), ("RGBA", "WEBP"), ("P", "PNG")]
+    files = [saved(opened(CAT).convert(mode), kind, exif=exif) for mode, kind in kinds]
+    for data in files + [path.read_bytes() for path in SHARED_DATA.glob("pngsuite/*.png")]:
+        sent, original = decode(image_message(opened(data)).data), decode(data)
+        assert (sent.size, sent.tobytes() == original.tobytes()) == (original.size, True)
+
+
+def test_every_field_of_the_api_is_an_option():
+    messages = api.GenerateRequest, api.SamplingParams, api.StructuredOutputs
+    fields = {name for message in messages for name in message.DESCRIPTOR.fields_by_name}
+    assert fields - {*tilewire.Options.__annotations__} == {
+        "messages",
+        "sampling",
+        "structured_outputs",
+    }
+
+
+def test_imports_stay_light():
+    code = (
+        "import sys, tilewire; assert 'grpc' not in sys.modules; from tilewire import *;"
+        "assert not {'torch', 'transformers'} & {*sys.modules}"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+def test_a_failed_start_names_its_cause(tiny):
+    with (
+        pytest.raises(tilewire.Error, match="--no-such-flag"),
+        tilewire.local(tiny, no_such_flag=1),
+    ):
+        pass
+
+
+def test_local_tiers_end_when_python_is_killed(tiny):
+    code = "import sys, tilewire\nwith tilewire.local(sys.argv[1]): input()"
+    with started(tiny, program=[sys.executable, "-c", code], stdin=subprocess.PIPE) as process:
+        wait_until(lambda: len(process.descendants()) >= 4, "the tiers to start")
+        tiers = process.descendants()
+        process.popen.kill()
+        assert_all_end(tiers)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_examples_run(page, service, tiny, capsys):
+    examples = re.findall(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        for old, new in {
+            "HuggingFaceTB/SmolVLM-256M-Instruct": tiny if ".local(" in example else "tiny",
+            "127.0.0.1:50051": service.address,
+            "http://127.0.0.1:8000": service.url,
+            "photo.jpg": PHOTOS / "rocket.jpg",
+        }.items():
+            example = example.replace(old, str(new))
+        assert not re.search(r"Client\(\)", example), "an example must name its address"
+        exec(example, {})
+        assert capsys.readouterr().out

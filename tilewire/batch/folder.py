@@ -57,6 +57,8 @@ def read_folder(root: Path, prompt: str, own: Collection[Path], notes: Notes) ->
 
 def _is_image(path: str) -> bool:
     with Path(path).open("rb") as file:
+        if file.read(12)[4:] in (b"ftypheic", b"ftypheix"):  # which Pillow alone does not know
+            return True
         try:
             with Image.open(file, formats=FORMATS):
                 return True

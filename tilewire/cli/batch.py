@@ -76,7 +76,7 @@ def _batch(engine_flags: list[str], /, source: Path, output: Path, **values: Any
         max_dynamic_patch=values["max_dynamic_patch"],
         json_schema=values["json_schema"] and _read_schema(values["json_schema"]),
     )
-    name = model and (values["served_model_name"] or model)
+    name = (values["served_model_name"] or model) if model else None
     try:
         job = Job(source, output, values["prompt"], options, name)
     except StartupError as error:

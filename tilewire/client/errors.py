@@ -38,7 +38,7 @@ _BARE = {
     StatusCode.CANCELLED: _UNREACHED,
     StatusCode.DEADLINE_EXCEEDED: ("TIMEOUT", "did not finish in time ({}); raise the timeout"),
     StatusCode.RESOURCE_EXHAUSTED: (
-        "INVALID_REQUEST",
+        "REQUEST_TOO_LARGE",
         "refused the request as too large ({}); send fewer or smaller images",
     ),
     StatusCode.UNIMPLEMENTED: (

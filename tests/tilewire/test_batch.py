@@ -69,13 +69,13 @@ def test_a_job_survives_a_full_disk_and_a_kill(service, tmp_path):
     command = ["batch", tmp_path, "--output", out, "--server", service.address]
     command += ["--max-tokens=2", "--max-dynamic-patch=1"]
 
-    full = tilewire(
-        *command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))
-    )
-    assert (full.returncode, out.stat().st_size) == (1, 999), full.stderr
-    assert "cannot write" in full.stderr
+    with started(*command) as process:
+        # Set from outside, since a fork that runs Python can hang on gRPC's threads.
+        resource.prlimit(process.popen.pid, resource.RLIMIT_FSIZE, (4000, 4000))
+        assert (process.popen.wait(90), out.stat().st_size) == (1, 4000)
+        assert "cannot write" in process.log.read_text()
     with started(*command, "--concurrency=1") as process:
-        wait_until(lambda: out.stat().st_size > 1500, "more lines")
+        wait_until(lambda: out.stat().st_size > 4500, "more lines")
         process.popen.send_signal(signal.SIGSTOP)
         second = tilewire(*command)
         process.popen.kill()

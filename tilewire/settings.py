@@ -17,6 +17,7 @@ class TierSettings:
 class WorkerSettings(TierSettings):
     grpc_socket: Path | None  # in place of host and port
     dtype: str
+    quantization: str | None
     device: str
     device_ids: tuple[int, ...] | None
     attention_backend: str

@@ -86,7 +86,11 @@ def _load(model: OpenModel, settings: DecoderSettings, place: RankPlace) -> Rank
     with stopping_the_start(UnavailableError, torch.OutOfMemoryError):
         device = choose_device(settings.device, ids[place.local_rank] if ids else place.local_rank)
         kernels = choose_kernels(
-            settings.dtype, device, settings.attention_backend, settings.disable_kernel
+            settings.dtype,
+            device,
+            settings.attention_backend,
+            settings.disable_kernel,
+            settings.quantization,
         )
         group = Group(device, place.rank, settings.tensor_parallel_size, place.meeting)
         on_step = Progress(place.progress).begin

@@ -56,7 +56,11 @@ def _load(model: OpenModel, settings: EncoderSettings) -> Runner:
     with stopping_the_start(UnavailableError, torch.OutOfMemoryError):
         device = choose_device(settings.device, (settings.device_ids or [0])[0])
         kernels = choose_kernels(
-            settings.dtype, device, settings.attention_backend, settings.disable_kernel
+            settings.dtype,
+            device,
+            settings.attention_backend,
+            settings.disable_kernel,
+            settings.quantization,
         )
         runner = Runner(model, kernels, settings.max_batch_tiles)
     runner.warm_up()

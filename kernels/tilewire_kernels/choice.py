@@ -47,6 +47,7 @@ def choose_kernels(
     device: torch.device | None = None,
     attention: str = "auto",
     disabled: Collection[str] = (),
+    quantization: str | None = None,
 ) -> Kernels:
     """The fastest kernels for the device, by default the CPU. `dtype_name` may be "auto"."""
     device = device or torch.device("cpu")

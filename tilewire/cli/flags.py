@@ -165,6 +165,11 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "auto",
         "What to compute in. auto is bfloat16, unless a CPU has no instructions for it.",
     ),
+    "quantization": (
+        click.Choice(["int8"]),
+        None,
+        "Trade some accuracy for speed in the linear layers. By default, none.",
+    ),
     "device": (
         str,
         "auto",

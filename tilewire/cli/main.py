@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from tilewire.cli.batch import batch_command
+from tilewire.cli.bench import bench
 from tilewire.cli.check import check as check_model
 from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, flag_names
 from tilewire.cli.process import run_process
@@ -43,6 +44,7 @@ _RUN_FLAGS = [
     "max_tokens",
     "max_dynamic_patch",
     "dtype",
+    "quantization",
     "device",
     "attention_backend",
     "disable_kernel",
@@ -98,6 +100,7 @@ def serve(model: str, report_addresses: bool, **values: Any) -> None:
 
 
 main.add_command(batch_command(_SERVE_FLAGS))
+main.add_command(bench)
 
 
 @main.command(params=[flag("lora"), TRUST_REMOTE_CODE])

@@ -1,0 +1,5 @@
+"""`tilewire bench`."""
+
+import click
+
+bench = click.Command("bench")

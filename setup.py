@@ -18,6 +18,7 @@ builds: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     builds["avx2"] = ["-mavx2", "-mfma"]
     builds["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
+    builds["avx512_bf16"] = [*builds["avx512"], "-mavx512bf16", "-mavx512vnni"]
 
 setup(
     package_dir=ROOTS,
@@ -29,13 +30,14 @@ setup(
         Extension(
             f"tilewire_kernels.native._{name}",
             sources=[str(NATIVE / f"{name}.cpp")],
-            depends=[str(header) for header in NATIVE.glob("*.h")],
+            depends=[str(header) for header in [*NATIVE.glob("*.h"), *NATIVE.glob("*.cpp")]],
             extra_compile_args=[
                 "-std=c++17",
                 "-O3",
                 "-g0",
                 "-fopenmp",
                 "-ffp-contract=fast",
+                "-Wno-maybe-uninitialized",  # GCC 12 warns about its own AVX-512 header
                 *flags,
             ],
             extra_link_args=["-fopenmp"],

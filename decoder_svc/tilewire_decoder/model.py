@@ -16,53 +16,48 @@ from tilewire.sharding import Shard
 from tilewire_decoder.group import Group
 from tilewire_decoder.rope import rotations
 from tilewire_kernels.paging import KvCache, PagedBatch
-from tilewire_kernels.reference import HeadNorms, Kernels, Norm
+from tilewire_kernels.reference import DecoderLayer, HeadNorms, Kernels, Norm
 
 
 def _norm(name: str, spec: Language, weights: Weights, kernels: Kernels) -> Norm:
     return Norm(kernels.parameter(weights(name)), None, spec.norm_epsilon)
 
 
-class _Layer:
-    def __init__(
-        self, i: int, spec: Language, shard: Shard, weights: Weights, kernels: Kernels, group: Group
-    ) -> None:
-        queries, keys = (
-            range(heads.start * spec.head_dim, heads.stop * spec.head_dim)
-            for heads in (shard.heads, shard.kv_heads)
-        )
-        qkv: dict[str, range | None] = {f"{i}.q": queries, f"{i}.k": keys, f"{i}.v": keys}
-        qkv_bias = weights.stacked(qkv, ".bias") if spec.qkv_bias else None
-        head_norms = None
-        if spec.qk_norm:
-            q_norm, k_norm = (kernels.parameter(weights(f"{i}.{n}_norm")) for n in "qk")
-            head_norms = HeadNorms(q_norm, k_norm, spec.norm_epsilon)
-        # The bias must enter the sum once, so only rank 0 adds it.
-        out_bias = weights.optional(f"{i}.out.bias") if group.rank == 0 else None
-        rejoin = partial(kernels.rejoin, scale=None, total=group.sum if group.size > 1 else None)
-        next_norm = f"{i + 1}.attention_norm" if i + 1 < spec.layers else "norm"
+def _layer(
+    i: int, spec: Language, shard: Shard, weights: Weights, kernels: Kernels, group: Group
+) -> DecoderLayer:
+    queries, keys = (
+        range(heads.start * spec.head_dim, heads.stop * spec.head_dim)
+        for heads in (shard.heads, shard.kv_heads)
+    )
+    qkv: dict[str, range | None] = {f"{i}.q": queries, f"{i}.k": keys, f"{i}.v": keys}
+    qkv_bias = weights.stacked(qkv, ".bias") if spec.qkv_bias else None
+    head_norms = None
+    if spec.qk_norm:
+        q_norm, k_norm = (kernels.parameter(weights(f"{i}.{n}_norm")) for n in "qk")
+        head_norms = HeadNorms(q_norm, k_norm, spec.norm_epsilon)
+    # The bias must enter the sum once, so only rank 0 adds it.
+    out_bias = weights.optional(f"{i}.out.bias") if group.rank == 0 else None
+    rejoin = partial(kernels.rejoin, scale=None, total=group.sum if group.size > 1 else None)
+    next_norm = f"{i + 1}.attention_norm" if i + 1 < spec.layers else "norm"
 
-        self._qkv = kernels.linear(weights.stacked(qkv), qkv_bias)
-        self._attend = partial(kernels.paged_attention, norms=head_norms)
-        self._out = rejoin(
+    return DecoderLayer(
+        qkv=kernels.linear(weights.stacked(qkv), qkv_bias),
+        head_norms=head_norms,
+        out=rejoin(
             weights(f"{i}.out", columns=queries),
             out_bias,
             norm=_norm(f"{i}.mlp_norm", spec, weights, kernels),
-        )
-        self._gate_up = kernels.linear(
+        ),
+        gate_up=kernels.linear(
             weights.stacked({f"{i}.gate": shard.mlp, f"{i}.up": shard.mlp}), activation="silu_gate"
-        )
-        self._down = rejoin(
+        ),
+        down=rejoin(
             weights(f"{i}.down", columns=shard.mlp),
             None,
             norm=_norm(next_norm, spec, weights, kernels),
-        )
-
-    def __call__(
-        self, stream: Tensor, normed: Tensor, rotation: Tensor, cache: KvCache, batch: PagedBatch
-    ) -> tuple[Tensor, Tensor]:
-        stream, normed = self._out(self._attend(self._qkv(normed), rotation, cache, batch), stream)
-        return self._down(self._gate_up(normed), stream)
+        ),
+    )
 
 
 class LanguageModel:
@@ -92,7 +87,8 @@ class LanguageModel:
             kernels.device, copy=True, memory_format=torch.contiguous_format
         )
         self._rotations = rotations(spec, positions).to(kernels.device)
-        self._layers = [_Layer(i, spec, shard, weights, kernels, group) for i in range(spec.layers)]
+        layers = [_layer(i, spec, shard, weights, kernels, group) for i in range(spec.layers)]
+        self._layers = kernels.stack(layers, len(shard.kv_heads), spec.head_dim)
         self._first_norm = partial(
             kernels.norm, norm=_norm("0.attention_norm", spec, weights, kernels)
         )
@@ -106,10 +102,7 @@ class LanguageModel:
     def __call__(self, x: Tensor, caches: Sequence[KvCache], batch: PagedBatch) -> Tensor:
         """From this rank's part of the embeddings, [tokens, width], to normed hidden states."""
         stream, rotation = self._group.sum(x), self._rotations[batch.positions]
-        normed = self._first_norm(stream)
-        for layer, cache in zip(self._layers, caches, strict=True):
-            stream, normed = layer(stream, normed, rotation, cache, batch)
-        return normed
+        return self._layers(stream, self._first_norm(stream), rotation, caches, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Whole only on rank 0."""

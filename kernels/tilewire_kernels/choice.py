@@ -52,6 +52,8 @@ def choose_kernels(
     """The fastest kernels for the device, by default the CPU. `dtype_name` may be "auto"."""
     device = device or torch.device("cpu")
     dtype: torch.dtype = _best_dtype(device) if dtype_name == "auto" else getattr(torch, dtype_name)
+    if quantization:
+        return _int8_kernels(dtype, device, attention)
     if device.type == "cuda":
         return _gpu_kernels(dtype, device, attention, disabled)
     if attention == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
@@ -71,6 +73,22 @@ def choose_kernels(
         "reinstall tilewire where a C++ compiler with OpenMP is available"
     )
     return OneDnnKernels(dtype) if can_prepack(dtype) else Kernels(dtype)
+
+
+def _int8_kernels(dtype: torch.dtype, device: torch.device, attention: str) -> Kernels:
+    if device.type != "cpu":
+        problem, remedy = f"runs only on CPUs, but the device is {device}", "use --device cpu"
+    elif dtype == torch.float16:
+        problem, remedy = "has no float16 kernels", "use --dtype auto"
+    elif attention != "auto":
+        problem = f"needs the native kernels, which --attention-backend {attention} replaces"
+        remedy = "use --attention-backend auto"
+    elif libraries := runnable_libraries():
+        return NativeKernels(dtype, libraries[0], int8=True)
+    else:
+        problem = "needs the native kernels, which are not built"
+        remedy = "reinstall tilewire where a C++ compiler with OpenMP is available"
+    raise UnavailableError(f"--quantization int8 {problem}; leave it out, or {remedy}")
 
 
 def _best_dtype(device: torch.device) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""Linear layers on oneDNN's prepacked weights: the way to bfloat16 instructions and AMX."""
+"""Linear layers on oneDNN's prepacked weights: for AMX, and for installs without a compiler."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,10 @@ from tilewire_kernels.reference import Activation, Kernels, Linear, finish
 def has_bfloat16_instructions() -> bool:
     # oneDNN accepts bfloat16 on any AVX-512 CPU, but without these it is slower than float32.
     return torch.cpu._is_avx512_bf16_supported() and can_prepack(torch.bfloat16)
+
+
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported() and has_bfloat16_instructions()
 
 
 def can_prepack(dtype: torch.dtype) -> bool:

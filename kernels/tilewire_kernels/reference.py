@@ -1,6 +1,6 @@
 """Each operation in plain torch. This defines what the tuned forms must compute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -41,6 +41,20 @@ class Linear(Protocol):
 class Rejoin(Protocol):
     def __call__(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Ends half a layer: the new residual stream, and its norm for the next half."""
+
+
+@dataclass(frozen=True)
+class DecoderLayer:
+    qkv: Linear
+    head_norms: HeadNorms | None
+    out: Rejoin
+    gate_up: Linear
+    down: Rejoin
+
+
+# From the residual stream, its norm, the rotation, each layer's cache and the batch, to the last
+# layer's norm. It may spoil the first two.
+Stack = Callable[[Tensor, Tensor, Tensor, Sequence[KvCache], PagedBatch], Tensor]
 
 
 def finish(out: Tensor, scale: Tensor | None, residual: Tensor | None) -> Tensor:
@@ -126,6 +140,25 @@ class Kernels:
             return stream, self.norm(stream, norm) if norm else stream
 
         return layer
+
+    def stack(self, layers: Sequence[DecoderLayer], kv_heads: int, head_dim: int) -> Stack:  # noqa: ARG002
+        """A language model's layers, one after another."""
+
+        def run(
+            stream: Tensor,
+            normed: Tensor,
+            rotation: Tensor,
+            caches: Sequence[KvCache],
+            batch: PagedBatch,
+        ) -> Tensor:
+            for layer, cache in zip(layers, caches, strict=True):
+                qkv = layer.qkv(normed)
+                mixed = self.paged_attention(qkv, rotation, cache, batch, layer.head_norms)
+                stream, normed = layer.out(mixed, stream)
+                stream, normed = layer.down(layer.gate_up(normed), stream)
+            return normed
+
+        return run
 
     def patches(self, pixels: Tensor, size: int, mean: Tensor, deviation: Tensor) -> Tensor:
         """uint8 [tiles, height, width, 3] to normalized [tiles * patches, size * size * 3]."""

@@ -1,100 +1,68 @@
 """The tuned CPU form of each operation."""
 
+import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tilewire_kernels.native.library import NativeLibrary
-from tilewire_kernels.onednn import OneDnnKernels, has_bfloat16_instructions
+from tilewire_kernels.native.arena import Arena
+from tilewire_kernels.native.library import (
+    BatchStruct,
+    HeadsStruct,
+    LayerStruct,
+    NativeLibrary,
+    NormStruct,
+    address,
+)
+from tilewire_kernels.native.linear import PanelLinear
+from tilewire_kernels.native.packing import Format
+from tilewire_kernels.onednn import OneDnnKernels, has_amx
 from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
-from tilewire_kernels.reference import Activation, HeadNorms, Linear, Norm
+from tilewire_kernels.reference import (
+    Activation,
+    DecoderLayer,
+    HeadNorms,
+    Linear,
+    Norm,
+    Rejoin,
+    Stack,
+)
 
-_ACTIVATION_CODES = {None: 0, "gelu_tanh": 1, "silu_gate": 2, "gelu": 3}
 _MAX_HEAD_DIM = 256
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+@dataclass(frozen=True)
+class _LoneRejoin:
+    """One that needs no sum over ranks, and so can be part of a native stack."""
 
+    project: PanelLinear
+    norm: Norm
+    normalize: Callable[[Tensor, Norm], Tensor]
 
-def _pack(parts: Sequence[Tensor], lanes: int) -> Tensor:
-    """Panels of 2 * lanes output columns: from one matrix, or half each from a gate and its values.
-
-    It copies straight into place, since the largest matrix sets a rank's peak memory.
-    """
-    (columns, depth), halves = parts[0].shape, 2 // len(parts)
-    whole, rest = divmod(columns, halves * lanes)
-    if parts[0].dtype == torch.bfloat16:
-        packed = torch.zeros(whole + bool(rest), depth, lanes, 2, dtype=torch.bfloat16)
-        panels = packed.permute(0, 3, 2, 1)  # [panels, left or right, lanes, depth]
-    else:
-        packed = torch.zeros(whole + bool(rest), depth, 2, lanes)
-        panels = packed.permute(0, 2, 3, 1)
-    for part, target in zip(parts, panels.split(halves, dim=1), strict=True):
-        target[:whole] = part[: columns - rest].reshape(whole, halves, lanes, depth)
-        if rest:
-            last = torch.nn.functional.pad(part[-rest:], (0, 0, 0, halves * lanes - rest))
-            target[whole] = last.reshape(halves, lanes, depth)
-    return packed
-
-
-class _PanelLinear:
-    """A linear layer whose weights are laid out in the order that linear.h reads them."""
-
-    def __init__(
-        self,
-        library: NativeLibrary,
-        weight: Tensor,
-        bias: Tensor | None,
-        activation: Activation | None,
-        scale: Tensor | None,
-    ) -> None:
-        self._multiply = library.linear
-        self._activation = _ACTIVATION_CODES[activation]
-        self._bias = None if bias is None else bias.to(torch.float32, copy=True)
-        self._depth = weight.shape[1]
-        self._bfloat16 = weight.dtype == torch.bfloat16
-
-        self._scale = None if scale is None else scale.to(torch.float32, copy=True)
-        parts = weight.chunk(2) if activation == "silu_gate" else (weight,)
-        self._columns = len(parts[0])
-        self._weights = _pack(parts, library.lanes)
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if x.dtype != torch.float32:
-            return self(x.float(), None if residual is None else residual.float()).to(x.dtype)
-        rows, depth = x.shape
-        out = torch.empty(rows, self._columns)
-        if depth != self._depth or (residual is not None and residual.shape != out.shape):
-            raise ValueError(f"{x.shape} does not fit a {self._depth} to {self._columns} layer")
-        x = x.contiguous()
-        residual = None if residual is None else residual.contiguous()
-        self._multiply(
-            x.data_ptr(),
-            self._weights.data_ptr(),
-            _address(self._bias),
-            _address(self._scale),
-            _address(residual),
-            out.data_ptr(),
-            rows,
-            depth,
-            self._columns,
-            self._activation,
-            self._bfloat16,
-        )
-        return out
+    def __call__(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        stream = self.project(x, residual)
+        return stream, self.normalize(stream, self.norm)
 
 
 class NativeKernels(OneDnnKernels):
     """For float32 and bfloat16. Sums are always taken in float32."""
 
-    def __init__(self, dtype: torch.dtype, library: NativeLibrary) -> None:
+    def __init__(self, dtype: torch.dtype, library: NativeLibrary, int8: bool = False) -> None:
         super().__init__(dtype)
         self.name = f"native {library.name}"
         self._library = library
         self._bfloat16 = dtype == torch.bfloat16
+        self._int8 = int8
+        # AMX multiplies several times faster than any vector instruction, and oneDNN uses it.
+        self._amx = self._bfloat16 and not int8 and has_amx()
+        self._arena = Arena()
+
+    def __str__(self) -> str:
+        linear = " (linear layers: int8)" * self._int8 + " (linear layers: oneDNN)" * self._amx
+        return super().__str__() + linear
 
     def linear(
         self,
@@ -103,21 +71,68 @@ class NativeKernels(OneDnnKernels):
         activation: Activation | None = None,
         scale: Tensor | None = None,
     ) -> Linear:
-        if self._bfloat16 and has_bfloat16_instructions():
+        if self._amx:
             return super().linear(weight, bias, activation, scale)
-        if self._bfloat16:
-            weight = weight.bfloat16()
-        return _PanelLinear(self._library, weight, bias, activation, scale)
+        return self._panel_linear(weight, bias, activation, scale)
+
+    def _panel_linear(
+        self, weight: Tensor, bias: Tensor | None, then: Activation | None, scale: Tensor | None
+    ) -> PanelLinear:
+        if self._int8:
+            form = Format.INT8_QUADS
+        elif self._bfloat16 and self._library.multiplies_bfloat16:
+            form = Format.BFLOAT16_PAIRS
+        elif self._bfloat16 or weight.dtype == torch.bfloat16:
+            form = Format.WIDENED_BFLOAT16
+        else:
+            form = Format.FLOATS
+        return PanelLinear(self._library, self._arena, self.dtype, form, weight, bias, then, scale)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        if norm.bias is not None:
-            return super().norm(x, norm)
-        x, weight, epsilon = x.contiguous(), norm.weight, norm.epsilon
+        x = x.contiguous()
         out = torch.empty_like(x)
-        self._library.rms_norm(
-            x.data_ptr(), weight.data_ptr(), out.data_ptr(), *x.shape, epsilon, self._bfloat16
-        )
+        self._library.norm(_norm(norm), x.data_ptr(), out.data_ptr(), *x.shape, self._bfloat16)
         return out
+
+    def rejoin(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: Tensor | None,
+        norm: Norm | None,
+        total: Callable[[Tensor], Tensor] | None = None,
+    ) -> Rejoin:
+        if total or not norm or self._amx:
+            return super().rejoin(weight, bias, scale, norm, total)
+        return _LoneRejoin(self._panel_linear(weight, bias, None, scale), norm, self.norm)
+
+    def stack(self, layers: Sequence[DecoderLayer], kv_heads: int, head_dim: int) -> Stack:
+        structs = [_layer(layer, kv_heads, head_dim) for layer in layers]
+        if not all(structs) or not self._handles(head_dim):
+            return super().stack(layers, kv_heads, head_dim)
+        array = (LayerStruct * len(layers))(*structs)
+
+        def run(
+            stream: Tensor,
+            normed: Tensor,
+            rotation: Tensor,
+            caches: Sequence[KvCache],
+            batch: PagedBatch,
+        ) -> Tensor:
+            stream, normed = stream.contiguous(), normed.contiguous()
+            pages = [part.data_ptr() for cache in caches for part in (cache.keys, cache.values)]
+            self._library.stack(
+                array,
+                (ctypes.c_void_p * len(pages))(*pages),
+                _batch(batch, rotation, causal=True),
+                stream.data_ptr(),
+                normed.data_ptr(),
+                len(layers),  # which also keeps their tensors alive
+                self._bfloat16,
+            )
+            return normed
+
+        return run
 
     def paged_attention(
         self,
@@ -129,8 +144,7 @@ class NativeKernels(OneDnnKernels):
     ) -> Tensor:
         if not self._handles(cache.head_dim):
             return super().paged_attention(qkv, rotation, cache, batch, norms)
-        self._norm_heads(qkv, cache, norms)
-        return self._attend(qkv, rotation, cache, batch, causal=True)
+        return self._attend(qkv, cache, _batch(batch, rotation, causal=True), norms)
 
     def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
         positions, head_dim = len(qkv) // tiles, qkv.shape[1] // (3 * heads)
@@ -142,35 +156,46 @@ class NativeKernels(OneDnnKernels):
             self.transfers,
         )
         cache = self.kv_cache(tiles * blocks, heads, head_dim)
-        return self._attend(qkv, None, cache, batch, causal=False)
+        return self._attend(qkv, cache, _batch(batch, None, causal=False), None)
 
     def _handles(self, head_dim: int) -> bool:
         return head_dim % (2 * self._library.lanes) == 0 and head_dim <= _MAX_HEAD_DIM
 
     def _attend(
-        self, qkv: Tensor, rotation: Tensor | None, cache: KvCache, batch: PagedBatch, causal: bool
+        self, qkv: Tensor, cache: KvCache, batch: BatchStruct, norms: HeadNorms | None
     ) -> Tensor:
         qkv = qkv.contiguous()
-        tokens, width = qkv.shape
-        heads = width // cache.head_dim - 2 * cache.kv_heads
-        out = torch.empty(tokens, heads * cache.head_dim, dtype=self.dtype)
-        sequences, table_width = batch.block_tables.shape
-        self._library.attention(
-            qkv.data_ptr(),
-            cache.keys.data_ptr(),
-            cache.values.data_ptr(),
-            out.data_ptr(),
-            _address(rotation),
-            batch.slots.data_ptr(),
-            batch.query_starts.data_ptr(),
-            batch.context_lengths.data_ptr(),
-            batch.block_tables.data_ptr(),
-            table_width,
-            sequences,
-            heads,
-            cache.kv_heads,
-            cache.head_dim,
-            causal,
-            self._bfloat16,
-        )
+        heads = _heads(qkv.shape[1], cache.kv_heads, cache.head_dim, norms)
+        out = torch.empty(len(qkv), heads.heads * cache.head_dim, dtype=self.dtype)
+        tensors = qkv, cache.keys, cache.values, out
+        self._library.attention(heads, batch, *map(address, tensors), self._bfloat16)
         return out
+
+
+def _norm(norm: Norm) -> NormStruct:
+    return NormStruct(address(norm.weight), address(norm.bias), norm.epsilon)
+
+
+def _heads(width: int, kv_heads: int, head_dim: int, norms: HeadNorms | None) -> HeadsStruct:
+    own = [_norm(Norm(w, None, norms.epsilon)) for w in (norms.query, norms.key)] if norms else []
+    return HeadsStruct(width // head_dim - 2 * kv_heads, kv_heads, head_dim, *own)
+
+
+def _batch(batch: PagedBatch, rotation: Tensor | None, causal: bool) -> BatchStruct:
+    tensors = rotation, batch.slots, batch.query_starts, batch.context_lengths, batch.block_tables
+    sequences, table_width = batch.block_tables.shape
+    return BatchStruct(*map(address, tensors), table_width, sequences, causal)
+
+
+def _layer(layer: DecoderLayer, kv_heads: int, head_dim: int) -> LayerStruct | None:
+    match layer:
+        case DecoderLayer(
+            qkv=PanelLinear() as qkv,
+            out=_LoneRejoin() as out,
+            gate_up=PanelLinear() as gate_up,
+            down=_LoneRejoin() as down,
+        ):
+            linears = qkv.struct, out.project.struct, gate_up.struct, down.project.struct
+            heads = _heads(qkv.struct.columns, kv_heads, head_dim, layer.head_norms)
+            return LayerStruct(*linears, heads, _norm(out.norm), _norm(down.norm))
+    return None

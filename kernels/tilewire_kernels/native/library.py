@@ -2,6 +2,7 @@
 
 import ctypes
 from importlib.util import find_spec
+from typing import Any
 
 import torch  # first, so that the kernels join torch's OpenMP threads and start none of their own
 
@@ -9,6 +10,44 @@ _POINTER, _INDEX = ctypes.c_void_p, ctypes.c_int64
 
 # By torch's name for the CPU's vector level, widest first.
 _BUILDS = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
+_DOT_PRODUCTS = "avx512_bf16"
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class NormStruct(ctypes.Structure):
+    _fields_ = (*_fields(_POINTER, "weight bias"), ("epsilon", ctypes.c_float))
+
+
+class LinearStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(_POINTER, "weights bias scale"),
+        *_fields(_INDEX, "depth columns activation format"),
+    )
+
+
+class HeadsStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(_INDEX, "heads kv_heads head_dim"),
+        *_fields(NormStruct, "query_norm key_norm"),
+    )
+
+
+class BatchStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(_POINTER, "rotation slots query_starts context_lengths block_tables"),
+        *_fields(_INDEX, "table_width sequences causal"),
+    )
+
+
+class LayerStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(LinearStruct, "qkv out gate_up down"),
+        ("heads", HeadsStruct),
+        *_fields(NormStruct, "mlp_norm next_norm"),
+    )
 
 
 class NativeLibrary:
@@ -18,16 +57,32 @@ class NativeLibrary:
         library = ctypes.CDLL(path)
         self.name = name
         self.lanes: int = library.tilewire_lanes()
+        self.multiplies_bfloat16 = name == _DOT_PRODUCTS
+        linear, norm, heads, batch, layers = map(
+            ctypes.POINTER, (LinearStruct, NormStruct, HeadsStruct, BatchStruct, LayerStruct)
+        )
         self.linear = library.tilewire_linear
-        self.linear.argtypes = [_POINTER] * 6 + [_INDEX] * 5
-        self.rms_norm = library.tilewire_rms_norm
-        self.rms_norm.argtypes = [_POINTER] * 3 + [_INDEX] * 2 + [ctypes.c_float, _INDEX]
+        self.linear.argtypes = [linear] + [_POINTER] * 3 + [_INDEX] * 2
+        self.norm = library.tilewire_norm
+        self.norm.argtypes = [norm] + [_POINTER] * 2 + [_INDEX] * 3
         self.attention = library.tilewire_attention
-        self.attention.argtypes = [_POINTER] * 9 + [_INDEX] * 7
+        self.attention.argtypes = [heads, batch] + [_POINTER] * 4 + [_INDEX]
+        self.stack = library.tilewire_stack
+        self.stack.argtypes = [layers, _POINTER, batch] + [_POINTER] * 2 + [_INDEX] * 2
 
 
 def runnable_libraries() -> list[NativeLibrary]:
     """Fastest first. Empty after an install without a compiler."""
-    names = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))
+    names = [*_BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))]
+    if (
+        "avx512" in names
+        and torch.cpu._is_avx512_bf16_supported()
+        and torch.cpu._is_vnni_supported()
+    ):
+        names.insert(0, _DOT_PRODUCTS)
     specs = {name: find_spec(f"{__package__}._{name}") for name in names}
     return [NativeLibrary(name, s.origin) for name, s in specs.items() if s and s.origin]
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

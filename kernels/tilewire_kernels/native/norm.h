@@ -4,20 +4,35 @@
 
 #include "vector.h"
 
+// A layer norm if it has a bias, otherwise an RMS norm. Both arrays have the type of the rows.
+struct Norm {
+  const void *weight, *bias;
+  float epsilon;
+};
+
 template <class T>
-static void rms_norm(const T* x, const T* weight, T* out, Index rows, Index width, float epsilon) {
-#pragma omp parallel for if (rows > 32)
-  for (Index row = 0; row < rows; ++row) {
-    const T* source = x + row * width;
-    Floats squares{};
-    for (Index i = 0; i < width; i += LANES) {
-      const Floats value = load(source + i, width - i);
-      squares += value * value;
-    }
-    const float scale = 1.f / std::sqrt(sum_of(squares) / width + epsilon);
-    for (Index i = 0; i < width; i += LANES) {
-      const Index count = width - i;
-      store(out + row * width + i, load(source + i, count) * scale * load(weight + i, count), count);
-    }
+static void normalize_row(const Norm& norm, const T* x, T* out, Index width) {
+  const T *weight = static_cast<const T*>(norm.weight), *bias = static_cast<const T*>(norm.bias);
+  Floats sum{}, squares{}, lanes;
+  for (int lane = 0; lane < LANES; ++lane) lanes[lane] = lane;
+  for (Index i = 0; bias && i < width; i += LANES) sum += load(x + i, width - i);
+  const float mean = sum_of(sum) / width;
+  for (Index i = 0; i < width; i += LANES) {
+    Floats value = load(x + i, width - i) - mean;
+    if (width - i < LANES) value = lanes < float(width - i) ? value : Floats{};
+    squares += value * value;
   }
+  const float scale = 1.f / std::sqrt(sum_of(squares) / width + norm.epsilon);
+  for (Index i = 0; i < width; i += LANES) {
+    const Index count = width - i;
+    const Floats value = (load(x + i, count) - mean) * scale * load(weight + i, count);
+    store(out + i, bias ? value + load(bias + i, count) : value, count);
+  }
+}
+
+template <class T>
+static void normalize(const Norm& norm, const T* x, T* out, Index rows, Index width) {
+#pragma omp parallel for if (rows > 32)
+  for (Index row = 0; row < rows; ++row)
+    normalize_row(norm, x + row * width, out + row * width, width);
 }

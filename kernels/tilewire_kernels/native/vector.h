@@ -4,6 +4,12 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <type_traits>
+#include <vector>
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -40,7 +46,11 @@ INLINE Floats load(const Bfloat16* source) {
 }
 INLINE void store(float* target, Floats value) { std::memcpy(target, &value, sizeof value); }
 INLINE void store(Bfloat16* target, Floats value) {
-  Halves halves = __builtin_convertvector(round_to_top_half((Words)value), Halves);
+#ifdef __AVX512BF16__
+  const auto halves = _mm512_cvtneps_pbh(value);
+#else
+  const Halves halves = __builtin_convertvector(round_to_top_half((Words)value), Halves);
+#endif
   std::memcpy(target, &halves, sizeof halves);
 }
 
@@ -72,13 +82,33 @@ INLINE float largest_of(Floats value) {
   return largest;
 }
 
+// Room for `count` of T, aligned to a cache line, until this thread asks for the same `Use` again.
+template <class T, class Use = T>
+static T* scratch(Index count) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  static thread_local std::vector<Line> lines;
+  const size_t needed = divide_up(count * sizeof(T), sizeof(Line));
+  if (lines.size() < needed) lines.resize(needed);
+  return reinterpret_cast<T*>(lines.data());
+}
+
+// Calls `work` with `rows`, which is at most MOST, as a constant, so that its sums get registers.
+template <int MOST, class Work>
+INLINE void with_height(Index rows, Work work) {
+  if constexpr (MOST > 1)
+    if (rows < MOST) return with_height<MOST - 1>(rows, work);
+  work(std::integral_constant<int, MOST>{});
+}
+
 constexpr float LOG2_E = 1.44269504f;
+constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
 
 // 2^x for x up to 127, within 2e-7 of the true value. Below -110 it gives 0: denormals are slow.
 INLINE Floats power_of_two(Floats x) {
-  const float rounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
-  const Floats shifted = x + (rounder + 127);
-  const Floats rest = x - (shifted - (rounder + 127));
+  const Floats shifted = x + (ROUNDER + 127);
+  const Floats rest = x - (shifted - (ROUNDER + 127));
   Floats fit = splat(0.00132186725f);  // least squares on [-0.5, 0.5]
   for (float term : {0.00967169794f, 0.0555089295f, 0.24022238f, 0.693146856f, 1.f})
     fit = fit * rest + term;

@@ -1,0 +1,65 @@
+// What follows a linear layer's product: out = activation(sums + bias) * scale + residual.
+#pragma once
+
+#include <algorithm>
+
+#include "multiply.h"
+
+enum Activation : Index { IDENTITY, GELU_TANH, SILU_GATE, GELU };
+enum Format : Index { FLOATS, WIDENED_BFLOAT16, BFLOAT16_PAIRS, INT8_QUADS };
+
+struct LinearLayer {
+  const void* weights;
+  const float *bias, *scale;
+  Index depth, columns;
+  Activation activation;
+  Format format;
+
+  // A gated panel holds LANES gates, then their values.
+  Index panel_columns() const { return activation == SILU_GATE ? LANES : PANEL; }
+  Index panels() const { return divide_up(columns, panel_columns()); }
+};
+
+template <class T>
+struct LinearCall : LinearLayer {
+  const T *x, *residual;
+  T* out;  // may be `residual`
+  Index rows;
+};
+
+INLINE Floats gelu_tanh(Floats x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
+
+// By Abramowitz and Stegun's formula 7.1.26 for erf, which is within 1.5e-7.
+INLINE Floats gelu(Floats x) {
+  const Floats t = 1.f / (1.f + 0.231641888f * larger(x, -x));
+  Floats series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = series * t + term;
+  const Floats tail = 0.5f * t * series * power_of_two(x * x * (-0.5f * LOG2_E));
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+// Turns the sums of some rows and panels into output.
+template <class T>
+static void finish(const LinearCall<T>& given, Matrix<float> sums, Index first_row, Index rows,
+                   Index first_panel, Index panels) {
+  const LinearCall<T> call = given;  // a copy, which no store can alias
+  const bool gated = call.activation == SILU_GATE;
+  const Index end = std::min(call.columns, (first_panel + panels) * call.panel_columns());
+  for (Index column = first_panel * call.panel_columns(); column < end; column += LANES) {
+    const Index count = end - column;
+    const Floats bias = call.bias ? load(call.bias + column, count) : Floats{};
+    const Floats scale = call.scale ? load(call.scale + column, count) : splat(1.f);
+    for (Index row = 0; row < rows; ++row) {
+      const Index offset = (first_row + row) * call.columns + column;
+      Floats value = load(sums.row(row)) + bias;
+      if (gated) value = value * sigmoid(value) * load(sums.row(row) + LANES);
+      if (call.activation == GELU_TANH) value = gelu_tanh(value);
+      if (call.activation == GELU) value = gelu(value);
+      value *= scale;
+      if (call.residual) value += load(call.residual + offset, count);
+      store(call.out + offset, value, count);
+    }
+    sums.data += gated ? PANEL : LANES;
+  }
+}

@@ -1,0 +1,54 @@
+"""Lays a linear layer's weights out in the order that the native products read them."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tilewire_kernels.int8 import GROUP, quantize
+from tilewire_kernels.native.arena import Arena
+
+_SLAB_VALUES = 1 << 19  # packed at a time, since the largest matrix sets a rank's peak memory
+_LINE_WORDS = 16
+
+
+class Format(IntEnum):
+    """As in epilogue.h."""
+
+    FLOATS = 0
+    WIDENED_BFLOAT16 = 1
+    BFLOAT16_PAIRS = 2
+    INT8_QUADS = 3
+
+
+def pack(parts: Sequence[Tensor], lanes: int, form: Format, arena: Arena) -> Tensor:
+    """Panels of 2 * lanes output columns: from one matrix, or half each from a gate and its values."""
+    (columns, depth), each = parts[0].shape, 2 * lanes // len(parts)
+    panels, slab = -(-columns // each), max(1, _SLAB_VALUES // (2 * lanes * depth))
+    packed = torch.empty(0)
+    for first in range(0, panels, slab):
+        pieces = [part[first * each : (first + slab) * each] for part in parts]
+        pieces = [pad(piece, (0, 0, 0, -len(piece) % each)) for piece in pieces]
+        words = _as_words(torch.cat([p.reshape(-1, each, depth) for p in pieces], dim=1), form)
+        if not first:
+            packed = arena.words(panels, words.shape[2], words.shape[1])
+        packed[first : first + slab] = words.transpose(1, 2)
+    return packed
+
+
+def _as_words(panels: Tensor, form: Format) -> Tensor:
+    """From [panels, columns, depth] to int32 [panels, words in a panel's row, rows]."""
+    match form:
+        case Format.FLOATS:
+            return panels.float().view(torch.int32)
+        case Format.WIDENED_BFLOAT16:  # a word holds columns j and j + lanes
+            return torch.stack(panels.bfloat16().chunk(2, dim=1), dim=3).view(torch.int32)[..., 0]
+        case Format.BFLOAT16_PAIRS:
+            padding = -panels.shape[2] % (2 * _LINE_WORDS)
+            return pad(panels.bfloat16(), (0, padding)).view(torch.int32)
+        case Format.INT8_QUADS:  # each group's words, then its scale
+            values, scales = quantize(pad(panels, (0, -panels.shape[2] % GROUP)))
+            quads = values.add_(128).to(torch.uint8).view(torch.int32)
+            return torch.cat([quads, scales.view(torch.int32)], dim=3).flatten(2)

@@ -1,0 +1,107 @@
+// Products of int8 values, four to a word. Each group of 64 along the depth has its own scale, in
+// the weights and in every row of x, so an outlier coarsens only its own group.
+#pragma once
+
+#include "dot_linear.h"
+
+#ifdef __AVX512VNNI__
+INLINE Ints add_quads(Ints sums, Words unsigned_bytes, Words signed_bytes) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
+}
+#else
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
+
+// Each word's two products, added.
+INLINE Ints multiply_shorts(Shorts a, Shorts b) {
+#if defined(__AVX512BW__) && LANES == 16
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__) && LANES == 8
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__SSE2__) && LANES == 4
+  return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  const Words products = (Words)(a * b);  // 255 * 127 fits
+  return ((Ints)(products << 16) >> 16) + ((Ints)products >> 16);
+#endif
+}
+
+// Through 16 bits, since the instruction that multiplies bytes directly saturates.
+INLINE Ints add_quads(Ints sums, Words unsigned_bytes, Words signed_bytes) {
+  const UnsignedShorts a = (UnsignedShorts)unsigned_bytes, b = (UnsignedShorts)signed_bytes;
+  return sums + multiply_shorts((Shorts)(a & 0xff), (Shorts)(b << 8) >> 8) +
+         multiply_shorts((Shorts)(a >> 8), (Shorts)b >> 8);
+}
+#endif
+
+struct Int8Quads {
+  static constexpr Index GROUP = 4 * LINE_WORDS, ROWS = LANES == 16 ? 8 : 4;
+
+  struct Inputs {
+    int8_t lines[ROWS][GROUP];
+    float scales[ROWS];
+    int32_t starts[ROWS];  // they cancel the 128 that makes each weight unsigned
+
+    template <class T>
+    void fill(Index row, const T* x, Index count) {
+      Floats values[GROUP / LANES];
+      Ints magnitudes{};  // as integers, NaN is the largest, and so spreads through the scale
+      for (Index i = 0; i < GROUP / LANES; ++i) {
+        values[i] = i * LANES < count ? load(x + i * LANES, count - i * LANES) : Floats{};
+        const Ints magnitude = (Ints)values[i] & 0x7fffffff;
+        magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
+      }
+      int32_t largest = 0, total = 0;
+      for (int lane = 0; lane < LANES; ++lane) largest = std::max(largest, +magnitudes[lane]);
+      const float scale = scales[row] = std::max(read_as<float>(&largest) / 127, 1e-30f);
+
+      typedef int8_t Bytes __attribute__((vector_size(LANES)));
+      Ints totals{};
+      for (Index i = 0; i < GROUP / LANES; ++i) {
+        const Ints whole = (Ints)(values[i] / scale + ROUNDER) - (Ints)splat(ROUNDER);
+        const Bytes bytes = __builtin_convertvector(whole, Bytes);
+        std::memcpy(lines[row] + i * LANES, &bytes, LANES);
+        totals += whole;
+      }
+      for (int lane = 0; lane < LANES; ++lane) total += totals[lane];
+      starts[row] = -128 * total;
+    }
+  };
+
+  struct Weights {
+    Word words[LINE_WORDS * PANEL];
+    float scales[PANEL];
+  };
+
+  template <int HEIGHT>
+  static void multiply(const Inputs* x, const Weights* weights, Index groups, Prefetch ahead,
+                       Matrix<float> out) {
+    for (int r = 0; r < HEIGHT; ++r) std::fill_n(out.row(r), PANEL, 0.f);
+    for (; groups--; ++x, ++weights) {
+      Ints left[HEIGHT], right[HEIGHT];
+#pragma GCC unroll 16
+      for (int r = 0; r < HEIGHT; ++r) left[r] = right[r] = x->starts[r] + Ints{};
+#pragma GCC unroll 16
+      for (Index k = 0; k < LINE_WORDS; ++k) {
+        const Words low = read_as<Words>(weights->words + k * PANEL);
+        const Words high = read_as<Words>(weights->words + k * PANEL + LANES);
+        ahead.advance();
+#pragma GCC unroll 16
+        for (int r = 0; r < HEIGHT; ++r) {
+          const Words quad = read_as<uint32_t>(x->lines[r] + 4 * k) + Words{};
+          left[r] = add_quads(left[r], low, quad);
+          right[r] = add_quads(right[r], high, quad);
+        }
+      }
+      ahead.advance();  // the scales are as long as a row of words
+      const Floats low = load(weights->scales), high = load(weights->scales + LANES);
+#pragma GCC unroll 16
+      for (int r = 0; r < HEIGHT; ++r) {
+        float *sums = out.row(r), scale = x->scales[r];
+        store(sums, load(sums) + __builtin_convertvector(left[r], Floats) * (low * scale));
+        sums += LANES;
+        store(sums, load(sums) + __builtin_convertvector(right[r], Floats) * (high * scale));
+      }
+    }
+  }
+};

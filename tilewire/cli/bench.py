@@ -1,5 +1,178 @@
-"""`tilewire bench`."""
+"""`tilewire bench`: its options."""
+
+import asyncio
+import json
+import math
+import os
+import re
+import secrets
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-bench = click.Command("bench")
+from tilewire.cli.flags import flag
+from tilewire.tiles import Size
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from tilewire.bench.session import Session
+
+_SOME_FAILED = 3
+_COUNT, _POSITIVE = click.IntRange(1), click.FloatRange(0, 1e9, min_open=True)
+_OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+_PLOT_ENDINGS = (".png", ".svg", ".pdf")
+_MAX_SIDE = 16384
+
+
+def _option(name: str, text: str, **settings: Any) -> click.Option:
+    variable = f"TILEWIRE_{name.split('/')[0].upper().replace('-', '_')}"
+    return click.Option([f"--{name}"], help=text, envvar=[variable], show_default=True, **settings)
+
+
+def _weighted_size(text: str) -> tuple[Size | None, float]:
+    match = re.fullmatch(r"(?:([1-9]\d*)x([1-9]\d*)|none)(?::(\d+(?:\.\d+)?))?", text.lower())
+    if not match or not (weight := float(match[3] or 1)):
+        raise ValueError(f"{text!r} is not like 640x480, 640x480:3 (a weight above 0) or none")
+    size = (int(match[1]), int(match[2])) if match[1] else None
+    if size and max(size) > _MAX_SIDE:
+        raise ValueError(f"{text!r} has a side of over {_MAX_SIDE:,} pixels; make it smaller")
+    return size, weight
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError('it must be a JSON object, such as {"top_k": 1}')
+    return value
+
+
+_OPTIONS = [
+    _option(
+        "server",
+        "The URL of an OpenAI-compatible server, or HOST:PORT for Tilewire's gRPC.",
+        default="http://127.0.0.1:8000",
+        metavar="ADDRESS",
+    ),
+    _option("model", "The name to ask for. By default, the server's first.", metavar="NAME"),
+    _option("api-key", "Sent as a bearer token.", metavar="KEY"),
+    _option(
+        "concurrency",
+        "A load of this many clients in a closed loop. Repeat it for each. By default, 1.",
+        type=_COUNT,
+        multiple=True,
+    ),
+    _option(
+        "request-rate",
+        "A load of Poisson arrivals, this many a second. Repeat it for each.",
+        type=_POSITIVE,
+        multiple=True,
+    ),
+    _option("num-prompts", "Requests in each load.", type=_COUNT, default=16),
+    _option("num-warmups", "Untimed requests before all.", type=click.IntRange(0), default=1),
+    _option("prompt", "The text, after a number that differs.", default="Describe this image."),
+    _option("max-tokens", "The length of each answer.", type=_COUNT, default=64),
+    _option("ignore-eos/--no-ignore-eos", "Ask for answers of that full length.", default=True),
+    _option(
+        "image-size",
+        "A size in the mix, or none for only text. Repeat it for each.",
+        type=_weighted_size,
+        multiple=True,
+        default=["640x480"],
+        metavar="WxH[:WEIGHT]",
+    ),
+    flag("image", help="A photo to make the images from, in place of noise. Repeat it for each."),
+    _option(
+        "repeat-share",
+        "The share of images that repeat an earlier one. The rest are fresh.",
+        type=click.FloatRange(0, 1),
+        default=0.0,
+    ),
+    flag("max_dynamic_patch", help="The most tiles in an image's grid. By default, the server's."),
+    _option("goal-first-token-ms", "For goodput: the latest first token.", type=_POSITIVE),
+    _option("goal-per-token-ms", "For goodput: the slowest mean of the rest.", type=_POSITIVE),
+    _option("extra-body", "More fields for HTTP requests.", type=_json_object, metavar="JSON"),
+    _option("timeout", "Seconds that one request may take.", type=_POSITIVE, default=1800),
+    _option("seed", "The same again sends the same requests. By default, random.", type=int),
+    _option("output-json", "A file for the figures and every request's times.", type=_OUTPUT),
+    _option("plot", "A PNG, SVG or PDF file to draw. It needs matplotlib.", type=_OUTPUT),
+]
+
+
+def _bench(output_json: Path | None, plot: Path | None, **values: Any) -> None:
+    # Here, since every tier's process loads this module.
+    from tilewire.bench.table import summary_table
+    from tilewire.bench.trace import BenchError
+
+    _check_outputs(output_json, plot)
+    session, rates = _session(values), values["request_rate"]
+    if any(map(math.isnan, rates)):
+        raise click.BadParameter("it must be a number", param_hint="--request-rate")
+    clients = values["concurrency"] or (() if rates else (1,))
+    try:
+        asyncio.run(session.run(clients, rates, values["num_prompts"], values["num_warmups"]))
+    except BenchError as error:
+        sys.exit(f"tilewire: error: {error}")
+
+    summaries = [summary for summary, _ in session.runs]
+    click.echo(summary_table(summaries))
+    if output_json:
+        session.write_json(output_json)
+    if plot:
+        from tilewire.bench.plot import plot as draw
+
+        draw(plot, session.model, session.runs, session.goal)
+    if any(summary.errors for summary in summaries):
+        sys.exit(_SOME_FAILED)
+
+
+def _check_outputs(output_json: Path | None, plot: Path | None) -> None:
+    """Before the run, which may be long."""
+    for path in output_json, plot:
+        if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise click.UsageError(
+                f"cannot write {path}; choose a folder that exists and allows it"
+            )
+    if plot and plot.suffix.lower() not in _PLOT_ENDINGS:
+        raise click.UsageError(f"--plot {plot} must end in one of {', '.join(_PLOT_ENDINGS)}")
+    if plot and not find_spec("matplotlib"):
+        raise click.UsageError("--plot needs matplotlib; install it, or tilewire's plot extra")
+
+
+def _session(values: dict[str, Any]) -> "Session":
+    from tilewire.bench.session import Session
+    from tilewire.bench.summary import Goal
+    from tilewire.bench.trace import Target
+    from tilewire.bench.workload import Workload
+
+    names = "server", "model", "api_key", "ignore_eos", "max_dynamic_patch", "timeout"
+    target = Target(**{name: values[name] for name in names}, extra_body=values["extra_body"] or {})
+    if target.extra_body and not target.is_http:
+        raise click.UsageError("--extra-body is for HTTP; leave it out, or give --server a URL")
+    photos = [_photo(path) for path in values["image"]]
+    workload = Workload(
+        values["prompt"], values["max_tokens"], values["image_size"], photos, values["repeat_share"]
+    )
+    goal = Goal(values["goal_first_token_ms"], values["goal_per_token_ms"])
+    seed = secrets.randbits(32) if values["seed"] is None else values["seed"]
+    return Session(target, workload, goal, seed)
+
+
+def _photo(path: Path) -> "Image":
+    from PIL import Image
+
+    try:
+        with Image.open(path) as image:
+            return image.convert("RGB")
+    except (OSError, Image.DecompressionBombError) as error:
+        raise click.BadParameter(f"{error}; give a JPEG or a PNG", param_hint="--image") from None
+
+
+bench = click.Command(
+    "bench",
+    callback=_bench,
+    params=[*_OPTIONS],
+    help="Measure a running server's latency, throughput and goodput.",
+)

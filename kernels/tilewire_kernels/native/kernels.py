@@ -107,8 +107,8 @@ class NativeKernels(OneDnnKernels):
         return _LoneRejoin(self._panel_linear(weight, bias, None, scale), norm, self.norm)
 
     def stack(self, layers: Sequence[DecoderLayer], kv_heads: int, head_dim: int) -> Stack:
-        structs = [_layer(layer, kv_heads, head_dim) for layer in layers]
-        if not all(structs) or not self._handles(head_dim):
+        structs = [found for layer in layers if (found := _layer(layer, kv_heads, head_dim))]
+        if len(structs) < len(layers) or not self._handles(head_dim):
             return super().stack(layers, kv_heads, head_dim)
         array = (LayerStruct * len(layers))(*structs)
 

@@ -68,7 +68,7 @@ class NativeLibrary:
         self.attention = library.tilewire_attention
         self.attention.argtypes = [heads, batch] + [_POINTER] * 4 + [_INDEX]
         self.stack = library.tilewire_stack
-        self.stack.argtypes = [layers, _POINTER, batch] + [_POINTER] * 2 + [_INDEX] * 2
+        self.stack.argtypes = [layers, _POINTER, batch, _POINTER, _POINTER, _INDEX, _INDEX]
 
 
 def runnable_libraries() -> list[NativeLibrary]:

@@ -24,7 +24,7 @@ class Format(IntEnum):
 
 
 def pack(parts: Sequence[Tensor], lanes: int, form: Format, arena: Arena) -> Tensor:
-    """Panels of 2 * lanes output columns: from one matrix, or half each from a gate and its values."""
+    """Panels of 2 * lanes output columns: of one matrix, or half each of a gate and its values."""
     (columns, depth), each = parts[0].shape, 2 * lanes // len(parts)
     panels, slab = -(-columns // each), max(1, _SLAB_VALUES // (2 * lanes * depth))
     packed = torch.empty(0)

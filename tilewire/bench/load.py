@@ -1,0 +1,48 @@
+"""When requests are sent: by a fixed number of clients, or at random at a fixed mean rate."""
+
+import asyncio
+import random
+import time
+from collections.abc import Sequence
+from itertools import accumulate
+
+from tilewire.bench.trace import BenchError, Door, Send, Trace
+from tilewire.bench.workload import Question
+
+
+async def closed_loop(door: Door, questions: Sequence[Question], clients: int) -> list[Trace]:
+    """Each client asks its next question when its last is answered."""
+    waiting = iter([(door.prepare(question), question) for question in questions])
+    traces = []
+
+    async def client() -> None:
+        for send, question in waiting:
+            traces.append(await _timed(send, question, time.perf_counter()))
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return sorted(traces, key=lambda trace: trace.start)
+
+
+async def poisson(
+    door: Door, questions: Sequence[Question], rate: float, chance: random.Random
+) -> list[Trace]:
+    """A request's clock starts when it is due, so a client that falls behind hides no delay."""
+    sends = [door.prepare(question) for question in questions]
+    pauses = [chance.expovariate(rate) for _ in questions[1:]]
+    dues = accumulate(pauses, initial=time.perf_counter())
+    async with asyncio.TaskGroup() as group:
+        tasks = []
+        for send, question, due in zip(sends, questions, dues, strict=True):
+            await asyncio.sleep(due - time.perf_counter())
+            tasks.append(group.create_task(_timed(send, question, due)))
+    return [task.result() for task in tasks]
+
+
+async def _timed(send: Send, question: Question, start: float) -> Trace:
+    trace = Trace(start, has_image=question.image is not None)
+    try:
+        await send(trace)
+    except BenchError as error:
+        trace.error = str(error)
+    trace.end = time.perf_counter()
+    return trace

@@ -1,0 +1,74 @@
+"""One `tilewire bench`: a warm-up, each load in turn, and the reports."""
+
+import json
+import random
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tilewire.bench.grpc_door import open_grpc
+from tilewire.bench.http_door import open_http
+from tilewire.bench.load import closed_loop, poisson
+from tilewire.bench.summary import Goal, Summary
+from tilewire.bench.trace import BenchError, Door, Target, Trace
+from tilewire.bench.workload import Workload
+
+
+@dataclass
+class Session:
+    target: Target
+    workload: Workload
+    goal: Goal
+    seed: int
+    model: str = ""
+    runs: list[tuple[Summary, list[Trace]]] = field(default_factory=list)
+
+    async def run(
+        self, clients: Sequence[int], rates: Sequence[float], requests: int, warmups: int
+    ) -> None:
+        """Each load gets new questions, so none finds the last one's in a cache."""
+        chance = random.Random(self.seed)
+        door: Door
+        async with (open_http if self.target.is_http else open_grpc)(self.target) as door:
+            self.model = door.model
+            for trace in await closed_loop(door, self.workload.questions(warmups, chance), 1):
+                if trace.error:
+                    raise BenchError(f"the warm-up failed: {trace.error}")
+            for count in clients:
+                traces = await closed_loop(door, self.workload.questions(requests, chance), count)
+                self._record(f"{count} client{'s' * (count > 1)}", traces)
+            for rate in rates:
+                questions = self.workload.questions(requests, chance)
+                self._record(f"{rate:g} requests/s", await poisson(door, questions, rate, chance))
+
+    def _record(self, load: str, traces: list[Trace]) -> None:
+        summary = Summary.of(load, traces, self.goal)
+        self.runs.append((summary, traces))
+        print(f"{load}: {summary.answered} answered in {summary.seconds:.1f} s", file=sys.stderr)
+        for message, count in summary.errors.items():
+            print(f"{load}: {count} failed: {message}", file=sys.stderr)
+
+    def write_json(self, path: Path) -> None:
+        report = {
+            "server": self.target.server,
+            "model": self.model,
+            "seed": self.seed,
+            "goal": asdict(self.goal),
+            "loads": [
+                asdict(summary) | {"requests": [_request(t, traces[0].start) for t in traces]}
+                for summary, traces in self.runs
+            ],
+        }
+        path.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def _request(trace: Trace, origin: float) -> dict[str, Any]:
+    """With its times in seconds since the load began."""
+    pieces = [round(time - origin, 6) for time in trace.pieces]
+    return asdict(trace) | {
+        "start": trace.start - origin,
+        "end": trace.end - origin,
+        "pieces": pieces,
+    }

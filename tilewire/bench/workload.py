@@ -1,0 +1,56 @@
+"""The questions that a benchmark asks, all made before its clock starts."""
+
+import io
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from PIL import Image
+
+from tilewire.tiles import Size
+
+_TINT = 0.04  # enough to survive JPEG in every tile, and too little to change what a photo shows
+_JPEG_QUALITY = 90
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    image: bytes | None  # a JPEG
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt: str
+    max_tokens: int
+    sizes: Sequence[tuple[Size | None, float]]  # each with its weight; None is no image
+    photos: Sequence[Image.Image] = ()  # RGB; without any, images are coloured noise
+    repeat_share: float = 0
+
+    def questions(self, count: int, chance: random.Random) -> list[Question]:
+        """Each text starts differently, so only an image that is repeated can hit a cache."""
+        sizes, weights = zip(*self.sizes, strict=True)
+        shown: dict[Size, list[bytes]] = {}
+        questions = []
+        for size in chance.choices(sizes, weights, k=count):
+            image = None
+            if size and size in shown and chance.random() < self.repeat_share:
+                image = chance.choice(shown[size])
+            elif size:
+                image = self._fresh_image(size, chance)
+                shown.setdefault(size, []).append(image)
+            text = f"{chance.randrange(10**6):06}. {self.prompt}"
+            questions.append(Question(text, image, self.max_tokens))
+        return questions
+
+    def _fresh_image(self, size: Size, chance: random.Random) -> bytes:
+        """New pixels, since some servers key their caches by those and not by the file."""
+        coarse = -(-size[0] // 16), -(-size[1] // 16)
+        noise = Image.frombytes("RGB", coarse, chance.randbytes(3 * coarse[0] * coarse[1]))
+        image = noise.resize(size, Image.Resampling.BILINEAR)
+        if self.photos:
+            image = Image.blend(chance.choice(self.photos).resize(size), image, _TINT)
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=_JPEG_QUALITY)
+        return file.getvalue()

@@ -22,7 +22,7 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports
 
 bench: $(VENV)/installed
-	$(BIN)/python -m benchmarks.against_transformers
+	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 # With the Python at hand and nothing installed, as on a GPU image without a network.
 gpu-check: export PYTHONPATH := $(CURDIR):$(subst $() ,:,$(abspath gateway encoder_svc decoder_svc kernels))

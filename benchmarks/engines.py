@@ -1,0 +1,119 @@
+"""A server under test: started from a command and frozen between its turns, or found at a URL."""
+
+import asyncio
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.workload import MODEL, questions
+from tilewire.bench.http_door import open_http
+from tilewire.bench.load import closed_loop
+from tilewire.bench.trace import BenchError, Target, Trace
+from tilewire.bench.workload import Question
+
+_START_SECONDS, _STOP_SECONDS = 600, 10
+_CACHED_TOKENS = 16  # the chat template's start, and chance digits of the number after it
+
+
+def tilewire_command(model: str | Path = MODEL, *flags: str) -> str:
+    words = [sys.executable, "-m", "tilewire", "serve", str(model), "--grpc-port=0", *flags]
+    return shlex.join(words) + " --port={port}"
+
+
+class Engine:
+    def __init__(self, name: str, url: str, process: subprocess.Popen[bytes] | None = None) -> None:
+        self.name, self.url, self.process = name, url, process
+
+    def ask(self, asked: Sequence[Question], clients: int = 1, fresh: bool = True) -> list[Trace]:
+        return asyncio.run(self.answers(asked, clients, fresh))
+
+    async def answers(
+        self, asked: Sequence[Question], clients: int = 1, fresh: bool = True
+    ) -> list[Trace]:
+        """Refuses answers that did less than the work asked of them."""
+        async with open_http(Target(self.url)) as door:
+            traces = await closed_loop(door, asked, clients)
+        for trace in traces:
+            if trace.error:
+                raise BenchError(trace.error)
+            if trace.tokens != asked[0].max_tokens:
+                raise BenchError(f"{trace.tokens} tokens came, not {asked[0].max_tokens}")
+            if fresh and (trace.cached_tokens or 0) > _CACHED_TOKENS:
+                raise BenchError(f"{trace.cached_tokens} tokens of a new prompt came from a cache")
+        return traces
+
+    def wait_for_an_answer(self) -> None:
+        deadline, asked = time.monotonic() + _START_SECONDS, questions(1, None, 1)
+        while True:
+            try:
+                self.ask(asked)
+                return
+            except BenchError as error:
+                if not self.process or time.monotonic() > deadline:
+                    raise
+                if (status := self.process.poll()) is not None:
+                    raise BenchError(f"it ended with status {status}; see its log") from error
+                time.sleep(0.1)
+
+    def processes(self) -> list[psutil.Process]:
+        if not self.process or self.process.poll() is not None:
+            return []
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Wakes it if it is frozen, and leaves it so again."""
+        frozen = [p for p in self.processes() if p.status() == psutil.STATUS_STOPPED]
+        _send(frozen, signal.SIGCONT)
+        try:
+            yield
+        finally:
+            _send(frozen, signal.SIGSTOP)
+
+    def freeze(self) -> None:
+        """Some servers poll while idle, which would slow whichever has the turn."""
+        _send(self.processes(), signal.SIGSTOP)
+
+
+def _send(processes: Sequence[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextmanager
+def started(name: str, how: str, logs: Path, **variables: str) -> Iterator[Engine]:
+    """`how` is a URL, or a command with {port} in it. The engine has given one answer."""
+    if Target(how).is_http:
+        engine = Engine(name, how)
+        engine.wait_for_an_answer()
+        yield engine
+        return
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with (logs / f"{name.replace('/', '-')}.log").open("w") as log:
+        command = shlex.split(how.replace("{port}", str(port)))
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
+    engine = Engine(name, f"http://127.0.0.1:{port}", process)
+    try:
+        engine.wait_for_an_answer()
+        yield engine
+    finally:
+        family = engine.processes()
+        _send(family, signal.SIGCONT)
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+        _send(family, signal.SIGKILL)
+        process.wait()

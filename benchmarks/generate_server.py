@@ -1,0 +1,145 @@
+"""Serves the `generate` of transformers, or of optimum-intel (OpenVINO), as chat completions.
+
+Requests that arrive together run as one padded batch, greedily, to their full length. It imports
+nothing of Tilewire, so that a peer's own Python can run it.
+"""
+
+import argparse
+import asyncio
+import base64
+import io
+import json
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from aiohttp import web
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+_GATHER_SECONDS = 0.01
+
+
+@dataclass
+class Job:
+    body: dict[str, Any]
+    tokens: asyncio.Queue[int | Exception] = field(default_factory=asyncio.Queue)
+    prompt_tokens: int = 0
+
+
+@dataclass
+class Streamer:
+    on_step: Callable[[list[int]], None]
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if tokens.dim() == 1:  # otherwise it is the prompt
+            self.on_step(tokens.tolist())
+
+    def end(self) -> None:
+        pass
+
+
+class Server:
+    def __init__(self, model: Any, processor: Any, dtype: torch.dtype) -> None:
+        self._model, self._processor, self._dtype = model, processor, dtype
+        self._waiting: asyncio.Queue[Job] = asyncio.Queue()
+        processor.tokenizer.padding_side = "left"
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        job, response = Job(await request.json()), web.StreamResponse()
+        self._waiting.put_nowait(job)
+        await response.prepare(request)
+        for count in range(1, job.body["max_tokens"] + 1):
+            if isinstance(token := await job.tokens.get(), Exception):
+                raise token
+            choice = {"delta": {"content": self._processor.tokenizer.decode(token)}}
+            chunk: dict[str, Any] = {"choices": [choice]}
+            if count == job.body["max_tokens"]:
+                choice["finish_reason"] = "length"
+                chunk["usage"] = {"prompt_tokens": job.prompt_tokens, "completion_tokens": count}
+            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+        return response
+
+    async def running(self, _application: web.Application) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._run_batches())
+        yield
+        task.cancel()
+
+    async def _run_batches(self) -> None:
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+        while True:
+            jobs = [await self._waiting.get()]
+            await asyncio.sleep(_GATHER_SECONDS)
+            while not self._waiting.empty():
+                jobs += [self._waiting.get_nowait() for _ in range(self._waiting.qsize())]
+                await asyncio.sleep(_GATHER_SECONDS)
+            try:
+                await loop.run_in_executor(thread, self._generate, jobs, loop)
+            except Exception as error:
+                for job in jobs:
+                    job.tokens.put_nowait(error)
+
+    def _generate(self, jobs: list[Job], loop: asyncio.AbstractEventLoop) -> None:
+        texts, images = zip(*map(self._read, jobs), strict=True)
+        shown = list(images) if any(images) else None
+        inputs = self._processor(text=list(texts), images=shown, padding=True, return_tensors="pt")
+        for job, mask in zip(jobs, inputs["attention_mask"], strict=True):
+            job.prompt_tokens = int(mask.sum())
+
+        def deliver(tokens: list[int]) -> None:
+            for job, token in zip(jobs, tokens, strict=True):
+                job.tokens.put_nowait(token)
+
+        self._model.generate(
+            **inputs.to(self._dtype),
+            max_new_tokens=max(job.body["max_tokens"] for job in jobs),
+            do_sample=False,
+            eos_token_id=None,
+            streamer=Streamer(lambda tokens: loop.call_soon_threadsafe(deliver, tokens)),
+        )
+
+    def _read(self, job: Job) -> tuple[str, list[Image.Image]]:
+        parts = job.body["messages"][0]["content"]
+        urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+        content = [part if part["type"] == "text" else {"type": "image"} for part in parts]
+        text = self._processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
+        return text, [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))) for url in urls]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
+    parser.add_argument("--openvino", metavar="FOLDER", help="the model as optimum-cli exports it")
+    flags = parser.parse_args()
+    dtype = getattr(torch, flags.dtype)
+    if flags.openvino:
+        from optimum.intel import OVModelForVisualCausalLM
+
+        precision = "bf16" if dtype == torch.bfloat16 else "f32"
+        # Its cache has 8 bits by default.
+        settings = {"INFERENCE_PRECISION_HINT": precision, "KV_CACHE_PRECISION": precision}
+        model = OVModelForVisualCausalLM.from_pretrained(flags.openvino, ov_config=settings)
+        dtype = torch.float32  # of its inputs
+    else:
+        model = AutoModelForImageTextToText.from_pretrained(flags.model, dtype=dtype)
+    server = Server(model, AutoProcessor.from_pretrained(flags.model), dtype)
+
+    async def models(_request: web.Request) -> web.Response:
+        return web.json_response({"data": [{"id": flags.model}]})
+
+    application = web.Application(client_max_size=64 << 20)
+    application.cleanup_ctx.append(server.running)
+    application.add_routes(
+        [web.post("/v1/chat/completions", server.chat), web.get("/v1/models", models)]
+    )
+    web.run_app(application, host="127.0.0.1", port=flags.port, shutdown_timeout=1)
+
+
+if __name__ == "__main__":
+    main()

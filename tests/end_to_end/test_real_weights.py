@@ -12,6 +12,7 @@ from tests.support.reference import Reference
 from tilewire.model.catalog import describe
 from tilewire.model.files import locate
 from tilewire_gateway.prompt import PromptBuilder
+from tilewire_kernels.choice import choose_kernels
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -74,6 +75,15 @@ def test_logits_along_a_forced_sequence(folder, reference):
     pipeline = Pipeline(folder)
     logits = pipeline.forced_logits(pipeline.prepare(CHATS["two images"], 1), expected.tokens)
     torch.testing.assert_close(logits, expected.logits, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "quantization"), [("bfloat16", None), ("auto", "int8")])
+def test_lower_precision_stays_near_float32(folder, reference, dtype, quantization):
+    expected = reference.answer(CHATS["two images"], **CASES["two images"][1])
+    pipeline = Pipeline(folder, kernels=choose_kernels(dtype, quantization=quantization))
+    logits = pipeline.forced_logits(pipeline.prepare(CHATS["two images"], 1), expected.tokens)
+    exact, found = expected.logits.log_softmax(1), logits.log_softmax(1)
+    assert 0 < (exact.exp() * (exact - found)).sum(1).mean() < 0.02
 
 
 def test_cancelling_stops_the_tower(service):

@@ -7,12 +7,14 @@ from shutil import which
 import pytest
 import torch
 
-from tilewire_kernels import native
+from tilewire_kernels import choice, native
+from tilewire_kernels.int8 import rounded
+from tilewire_kernels.native import kernels as native_kernels
 from tilewire_kernels.native.kernels import NativeKernels
 from tilewire_kernels.native.library import NativeLibrary, runnable_libraries
 from tilewire_kernels.onednn import OneDnnKernels, can_prepack
 from tilewire_kernels.paging import BLOCK_SIZE, PagedBatch
-from tilewire_kernels.reference import Kernels, Norm
+from tilewire_kernels.reference import DecoderLayer, HeadNorms, Kernels, Norm
 
 EXACT = Kernels(torch.float64)
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
@@ -93,11 +95,57 @@ def test_activations_at_extremes(kernels, dtype, activation):
     assert found[-1].isnan().all()
 
 
-def test_rms_norm(kernels, dtype):
+@pytest.mark.parametrize("name", [*LIBRARIES, WIDE])
+@pytest.mark.parametrize("activation", [None, "gelu", "silu_gate"])
+def test_int8_linear(libraries, dtype, name, activation):
+    if name not in libraries:
+        pytest.skip("no compiler")
+    kernels = NativeKernels(dtype, libraries[name], int8=True)
+    for rows, depth, columns in [(1, 1, 2), (1, 900, 70), (7, 64, 258), (397, 130, 6)]:
+        weight, x = torch.randn(columns, depth) / depth**0.5, torch.randn(rows, depth).to(dtype)
+        x[:, 64:128], x[:, -1] = 0, 8  # a group without a scale, and an outlier
+        bias = None if activation == "silu_gate" else torch.randn(columns)
+        exact = EXACT.linear(rounded(weight), bias, activation)(rounded(x))
+        layer = kernels.linear(weight, bias, activation)
+        assert_close(layer(x), exact, dtype)
+        assert torch.equal(layer(x[-1:]), layer(x)[-1:])
+        for value in torch.nan, torch.inf:  # rounding must not hide them
+            x[0, 0] = value
+            assert not layer(x)[0].isfinite().any()
+
+
+def test_rounding_to_int8_loses_under_a_hundredth_and_an_outlier_only_coarsens_its_group():
+    x = torch.randn(50, 200, generator=torch.Generator().manual_seed(0))
+    x[:, 0] = 1000
+    assert 0.001 < ((rounded(x) - x)[:, 64:].norm() / x[:, 64:].norm()) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("bfloat16", torch.device("cuda")), "only on CPUs"),
+        (("float16",), "float16"),
+        (("auto", None, "reference"), "--attention-backend"),
+        (("auto",), "C\\+\\+ compiler"),
+    ],
+)
+def test_int8_is_refused_where_it_cannot_run(monkeypatch, arguments, cause):
+    monkeypatch.setattr(choice, "runnable_libraries", list)
+    with pytest.raises(choice.UnavailableError, match=cause):
+        choice.choose_kernels(*arguments, quantization="int8")
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_norm(kernels, dtype, biased):
     for rows, width in [(1, 5), (40, 96), (3, 577)]:
-        x, weight = torch.randn(rows, width).to(dtype), torch.randn(width).to(dtype)
-        exact = EXACT.norm(x.double(), Norm(weight.double(), None, 0.1))
-        assert_close(kernels.norm(x, Norm(weight, None, 0.1)), exact, dtype)
+        x, (weight, bias) = (
+            (torch.randn(rows, width) + 3).to(dtype),
+            torch.randn(2, width).to(dtype),
+        )
+        exact = EXACT.norm(
+            x.double(), Norm(weight.double(), bias.double() if biased else None, 0.1)
+        )
+        assert_close(kernels.norm(x, Norm(weight, bias if biased else None, 0.1)), exact, dtype)
 
 
 def attend_in_steps(kernels, heads, kv_heads, head_dim, steps, qkv, rotation):
@@ -140,14 +188,79 @@ def test_tile_attention(kernels, dtype, shape):
     assert_close(kernels.tile_attention(qkv, tiles, heads), exact, dtype)
 
 
+def test_attention_at_extremes(kernels, dtype):
+    qkv = torch.randn(40, 3, 32).mul_(torch.tensor([[32], [32], [1]])).flatten(1).to(dtype)
+    found = kernels.tile_attention(qkv, 1, 1)
+    torch.testing.assert_close(
+        found.double(), EXACT.tile_attention(qkv.double(), 1, 1), atol=0.04, rtol=0
+    )
+    qkv[7, 40] = torch.nan  # in a key, which every query sees
+    assert kernels.tile_attention(qkv, 1, 1).isnan().all()
+
+
+def run_layers(kernels, stack, head_norms):
+    """Two layers of width 72 over a prompt, then over its next token beside another prompt."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape):
+        return (
+            torch.randn(shape, generator=generator) / (shape[-1] if shape[1:] else 1) ** 0.5
+        ).bfloat16()
+
+    def norm(width=72):
+        return Norm(kernels.parameter(1 + random(width) / 8), None, 1e-6)
+
+    layers = [
+        DecoderLayer(
+            kernels.linear(random(7 * 32, 72), random(7 * 32)),
+            HeadNorms(norm(32).weight, norm(32).weight, 1e-6) if head_norms else None,
+            kernels.rejoin(random(72, 5 * 32), random(72), None, norm()),
+            kernels.linear(random(2 * 100, 72), activation="silu_gate"),
+            kernels.rejoin(random(72, 100), None, None, norm()),
+        )
+        for _ in range(2)
+    ]
+    run, caches = stack(kernels, layers, 1, 32), [kernels.kv_cache(3, 1, 32) for _ in layers]
+    outputs = []
+    for runs in [(0, 41, [2, 0])], [(41, 42, [2, 0]), (0, 9, [1])]:
+        batch = PagedBatch.of(runs, kernels.transfers)
+        x, angles = (
+            kernels.parameter(8 * random(len(batch.slots), 72)),
+            random(len(batch.slots), 16).float(),
+        )
+        outputs.append(run(x, x.clone(), torch.cat([angles.cos(), angles.sin()], 1), caches, batch))
+    return torch.cat(outputs)
+
+
 @pytest.mark.parametrize("name", LIBRARIES)
-def test_native_results_do_not_depend_on_the_batch_by_one_bit(name):
-    torch.manual_seed(0)
-    kernels = NativeKernels(torch.float32, LIBRARIES[name])
-    layer, x = kernels.linear(torch.randn(70, 1000).bfloat16()), torch.randn(200, 1000)
+@pytest.mark.parametrize("head_norms", [False, True])
+def test_layers_in_one_call_equal_the_same_one_by_one(monkeypatch, dtype, name, head_norms):
+    monkeypatch.setattr(native_kernels, "has_amx", bool)
+    for int8 in True, False:
+        kernels = NativeKernels(dtype, LIBRARIES[name], int8)
+        one_by_one = run_layers(kernels, Kernels.stack, head_norms)
+        kernels.paged_attention = None  # so that falling back would fail
+        assert torch.equal(run_layers(kernels, NativeKernels.stack, head_norms), one_by_one)
+    assert_close(one_by_one, run_layers(EXACT, Kernels.stack, head_norms), dtype)
+
+
+@pytest.mark.skipif(not (LIBRARIES and can_prepack(torch.bfloat16)), reason="no bfloat16 here")
+def test_the_mix_of_kernels_that_amx_gets(monkeypatch):
+    monkeypatch.setattr(native_kernels, "has_amx", lambda: True)
+    kernels = choice.choose_kernels("bfloat16")
+    assert "oneDNN" in str(kernels)
+    exact = run_layers(EXACT, Kernels.stack, head_norms=True)
+    assert_close(run_layers(kernels, NativeKernels.stack, head_norms=True), exact, torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_native_results_do_not_depend_on_the_batch_by_one_bit(monkeypatch, dtype, name):
+    monkeypatch.setattr(native_kernels, "has_amx", bool)
+    kernels = NativeKernels(dtype, LIBRARIES[name])
+    layer, x = kernels.linear(torch.randn(70, 1000).bfloat16()), torch.randn(200, 1000).to(dtype)
     assert torch.equal(layer(x), torch.cat([layer(row) for row in x.split(1)]))
 
-    inputs = attention_inputs(9, 3, 64, torch.float32)
+    inputs = attention_inputs(9, 3, 64, dtype)
     at_once = attend_in_steps(kernels, 9, 3, 64, [{0: (0, 80)}], *inputs)
     one_by_one = attend_in_steps(kernels, 9, 3, 64, [{0: (i, i + 1)} for i in range(80)], *inputs)
     assert torch.equal(at_once, one_by_one)

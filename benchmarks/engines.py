@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -55,6 +56,7 @@ class Engine:
         deadline, asked = time.monotonic() + _START_SECONDS, questions(1, None, 1)
         while True:
             try:
+                self._check_health()
                 self.ask(asked)
                 return
             except BenchError as error:
@@ -63,6 +65,14 @@ class Engine:
                 if (status := self.process.poll()) is not None:
                     raise BenchError(f"it ended with status {status}; see its log") from error
                 time.sleep(0.1)
+
+    def _check_health(self) -> None:
+        """A server may answer text before it can take images. One without the route passes."""
+        try:
+            urllib.request.urlopen(f"{self.url.removesuffix('/v1')}/health", timeout=60).close()
+        except OSError as error:
+            if getattr(error, "code", 503) == 503:
+                raise BenchError(f"{self.url} is not ready ({error})") from error
 
     def processes(self) -> list[psutil.Process]:
         if not self.process or self.process.poll() is not None:

@@ -142,12 +142,13 @@ def _constrain(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> Non
 
 
 def _choose(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> Tensor:
-    best, tokens = logits.max(1)
+    # On a CPU numpy's is vectorized, and torch's takes a tenth of a step of many decodes.
+    tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
     drawn = {i: row for i, row in enumerate(rows) if row.sampling.temperature >= _GREEDY_BELOW}
     if not drawn:
         return tokens
     which, settings = transfers.upload(list(drawn)), [row.sampling for row in drawn.values()]
-    scores = logits[which].sub_(best[which, None])
+    scores = logits[which].sub_(logits.gather(1, tokens[:, None])[which])
     _keep_top_k(scores, [each.top_k for each in settings], transfers)
     # The floor keeps -inf from being multiplied by 0.
     gains = [[max(1 / each.temperature, 1e-30)] for each in settings]

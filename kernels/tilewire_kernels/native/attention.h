@@ -18,11 +18,10 @@ INLINE void rotate(T* head, const float* angles, Index half) {
 
 // Norms and rotates queries and keys in place, and files keys and values.
 template <class T>
-static void rotate_and_store(const PagedHeads<T>& paged, const Batch& batch) {
+static void rotate_and_store(Team& team, const PagedHeads<T>& paged, const Batch& batch) {
   const Index dim = paged.head_dim, tokens = batch.tokens();
-#pragma omp parallel for if (tokens > BLOCK)
-  for (Index first = 0; first < tokens; first += BLOCK) {
-    const Index end = std::min(tokens, first + BLOCK);
+  team.share(divide_up(tokens, BLOCK), [&](Index task) {
+    const Index first = task * BLOCK, end = std::min(tokens, first + BLOCK);
     for (Index token = first; batch.rotation && token < end; ++token)
       for (Index index = 0; index < paged.heads + paged.kv_heads; ++index) {
         T* head = paged.head(token, index);
@@ -39,12 +38,12 @@ static void rotate_and_store(const PagedHeads<T>& paged, const Batch& batch) {
         store_token(paged.keys + page, paged.values + page, slot % BLOCK, key,
                     key + paged.kv_heads * dim, dim);
       }
-  }
+  });
 }
 
 template <class T>
-static void attention(const PagedHeads<T>& paged, const Batch& batch) {
-  rotate_and_store(paged, batch);
+static void attention(Team& team, const PagedHeads<T>& paged, const Batch& batch) {
+  rotate_and_store(team, paged, batch);
   std::vector<AttentionTask<T>> tasks;
   for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
     const Index tokens = batch.query_starts[sequence + 1] - batch.query_starts[sequence];
@@ -53,6 +52,5 @@ static void attention(const PagedHeads<T>& paged, const Batch& batch) {
       for (Index row = 0; row < rows; row += QUERY_ROWS)
         tasks.push_back({paged, batch, sequence, kv_head, row, std::min(QUERY_ROWS, rows - row)});
   }
-#pragma omp parallel for schedule(guided)
-  for (size_t i = 0; i < tasks.size(); ++i) attend(tasks[i]);
+  team.share(tasks.size(), [&](Index task) { attend(tasks[task]); });
 }

@@ -16,7 +16,9 @@ void tilewire_linear(const LinearLayer* layer, const void* x, const void* residu
                      Index rows, Index bfloat16) {
   with_type(bfloat16, [&](auto element) {
     using T = decltype(element);
-    linear(*layer, (const T*)x, (const T*)residual, (T*)out, rows);
+    Team::run(true, [&](Team& team) {
+      linear(team, *layer, (const T*)x, (const T*)residual, (T*)out, rows);
+    });
   });
 }
 
@@ -24,7 +26,8 @@ void tilewire_norm(const Norm* norm, const void* x, void* out, Index rows, Index
                    Index bfloat16) {
   with_type(bfloat16, [&](auto element) {
     using T = decltype(element);
-    normalize(*norm, (const T*)x, (T*)out, rows, width);
+    Team::run(rows > NORM_ROWS,
+              [&](Team& team) { normalize(team, *norm, (const T*)x, (T*)out, rows, width); });
   });
 }
 
@@ -32,7 +35,9 @@ void tilewire_attention(const Heads* heads, const Batch* batch, void* qkv, void*
                         void* out, Index bfloat16) {
   with_type(bfloat16, [&](auto element) {
     using T = decltype(element);
-    attention<T>({*heads, (T*)qkv, (T*)keys, (T*)values, (T*)out}, *batch);
+    Team::run(true, [&](Team& team) {
+      attention<T>(team, {*heads, (T*)qkv, (T*)keys, (T*)values, (T*)out}, *batch);
+    });
   });
 }
 

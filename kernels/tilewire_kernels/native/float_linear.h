@@ -2,21 +2,29 @@
 // bfloat16 weights widen exactly, in registers: half the reads, no loss.
 #pragma once
 
-#include <omp.h>
-
 #include "epilogue.h"
+#include "team.h"
 
 // A task's weights stay in the L2 cache while each strip of x passes them from L1.
 constexpr Index TASK_ROWS = 192, TASK_COLUMNS = 128, TASK_DEPTH = 768;
 constexpr Index WEIGHT_PREFETCH_BYTES = 4096;
 
+static const float* widened(const float* x, Index) { return x; }
+
+static const float* widened(const Bfloat16* x, Index count) {
+  float* wide = scratch<float, struct Widened>(count + LANES);
+  for (Index i = 0; i < count; i += LANES) store(wide + i, load(x + i, count - i));
+  return wide;
+}
+
 template <class W, class T>
-static void float_task(const LinearCall<T>& call, const float* inputs, Index first_row, Index rows,
-                       Index first_panel, Index panels) {
+static void float_task(const LinearCall<T>& call, Index first_row, Index rows, Index first_panel,
+                       Index panels) {
   const W* weights = static_cast<const W*>(call.weights);
   alignas(64) float storage[TASK_ROWS * TASK_COLUMNS];
   const Matrix<float> sums{storage, TASK_COLUMNS};
-  const Matrix<const float> x{inputs + first_row * call.depth, call.depth};
+  const float* inputs = widened(call.x + first_row * call.depth, rows * call.depth);
+  const Matrix<const float> x{inputs, call.depth};
   // A lone strip reuses no weight, and memory streams best when read straight through.
   const Index step = rows <= STRIP_ROWS ? call.depth : TASK_DEPTH;
 
@@ -35,30 +43,20 @@ static void float_task(const LinearCall<T>& call, const float* inputs, Index fir
   }
 }
 
-static const float* widened(const float* x, Index) { return x; }
-
-static const float* widened(const Bfloat16* x, Index count) {
-  float* wide = scratch<float, struct Widened>(count + LANES);
-  for (Index i = 0; i < count; i += LANES) store(wide + i, load(x + i, count - i));
-  return wide;
-}
-
 template <class W, class T>
-static void float_linear(const LinearCall<T>& call) {
-  const float* inputs = widened(call.x, call.rows * call.depth);
-  const Index panels = call.panels(), threads = omp_get_max_threads();
+static void float_linear(Team& team, const LinearCall<T>& call) {
+  const Index panels = call.panels(), threads = team.threads;
   const Index strips = divide_up(call.rows, STRIP_ROWS);
   const Index down = divide_up(call.rows, TASK_ROWS);
   // Equal tasks, in a number that the threads divide, so that none waits for a straggler.
   const Index across =
       std::min(panels, divide_up(divide_up(panels, TASK_COLUMNS / PANEL), threads) * threads);
 
-#pragma omp parallel for schedule(dynamic)
-  for (Index task = 0; task < down * across; ++task) {
+  team.share(down * across, [&](Index task) {
     const Index i = task / across, j = task % across;
     const Index first_row = i * strips / down * STRIP_ROWS, first_panel = j * panels / across;
     const Index end_row = std::min(call.rows, (i + 1) * strips / down * STRIP_ROWS);
-    float_task<W>(call, inputs, first_row, end_row - first_row, first_panel,
+    float_task<W>(call, first_row, end_row - first_row, first_panel,
                   (j + 1) * panels / across - first_panel);
-  }
+  });
 }

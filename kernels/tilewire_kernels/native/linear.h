@@ -8,13 +8,14 @@
 #endif
 
 template <class T>
-static void linear(const LinearLayer& layer, const T* x, const T* residual, T* out, Index rows) {
+static void linear(Team& team, const LinearLayer& layer, const T* x, const T* residual, T* out,
+                   Index rows) {
   const LinearCall<T> call{layer, x, residual, out, rows};
-  if (layer.format == FLOATS) float_linear<float>(call);
-  if (layer.format == WIDENED_BFLOAT16) float_linear<PairedBfloat16>(call);
-  if (layer.format == INT8_QUADS) dot_linear<Int8Quads>(call);
+  if (layer.format == FLOATS) float_linear<float>(team, call);
+  if (layer.format == WIDENED_BFLOAT16) float_linear<PairedBfloat16>(team, call);
+  if (layer.format == INT8_QUADS) dot_linear<Int8Quads>(team, call);
 #ifdef __AVX512BF16__
   if constexpr (std::is_same_v<T, Bfloat16>)
-    if (layer.format == BFLOAT16_PAIRS) dot_linear<Bfloat16Pairs>(call);
+    if (layer.format == BFLOAT16_PAIRS) dot_linear<Bfloat16Pairs>(team, call);
 #endif
 }

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
-#include "vector.h"
+#include "team.h"
+
+constexpr Index NORM_ROWS = 32;  // in a task
 
 // A layer norm if it has a bias, otherwise an RMS norm. Both arrays have the type of the rows.
 struct Norm {
@@ -31,8 +34,9 @@ static void normalize_row(const Norm& norm, const T* x, T* out, Index width) {
 }
 
 template <class T>
-static void normalize(const Norm& norm, const T* x, T* out, Index rows, Index width) {
-#pragma omp parallel for if (rows > 32)
-  for (Index row = 0; row < rows; ++row)
-    normalize_row(norm, x + row * width, out + row * width, width);
+static void normalize(Team& team, const Norm& norm, const T* x, T* out, Index rows, Index width) {
+  team.share(divide_up(rows, NORM_ROWS), [&](Index task) {
+    for (Index row = task * NORM_ROWS; row < std::min(rows, (task + 1) * NORM_ROWS); ++row)
+      normalize_row(norm, x + row * width, out + row * width, width);
+  });
 }

@@ -18,13 +18,16 @@ static void run_stack(const DecoderLayer* layers, Index count, T* const* caches,
   const Index rows = batch.tokens(), width = layers->qkv.depth;
   T* qkv = scratch<T, struct Qkv>(rows * layers->qkv.columns);
   T* inner = scratch<T, struct Inner>(rows * std::max(layers->out.depth, layers->down.depth));
-  for (const DecoderLayer* layer = layers; layer < layers + count; ++layer, caches += 2) {
-    linear<T>(layer->qkv, normed, nullptr, qkv, rows);
-    attention<T>({layer->heads, qkv, caches[0], caches[1], inner}, batch);
-    linear<T>(layer->out, inner, stream, stream, rows);
-    normalize(layer->mlp_norm, stream, normed, rows, width);
-    linear<T>(layer->gate_up, normed, nullptr, inner, rows);
-    linear<T>(layer->down, inner, stream, stream, rows);
-    normalize(layer->next_norm, stream, normed, rows, width);
-  }
+  Team::run(true, [&](Team& team) {
+    for (Index i = 0; i < count; ++i) {
+      const DecoderLayer& layer = layers[i];
+      linear<T>(team, layer.qkv, normed, nullptr, qkv, rows);
+      attention<T>(team, {layer.heads, qkv, caches[2 * i], caches[2 * i + 1], inner}, batch);
+      linear<T>(team, layer.out, inner, stream, stream, rows);
+      normalize(team, layer.mlp_norm, stream, normed, rows, width);
+      linear<T>(team, layer.gate_up, normed, nullptr, inner, rows);
+      linear<T>(team, layer.down, inner, stream, stream, rows);
+      normalize(team, layer.next_norm, stream, normed, rows, width);
+    }
+  });
 }

@@ -18,6 +18,8 @@ class Reason(enum.Enum):
     CONTEXT_LENGTH_EXCEEDED = enum.auto()
     UNSUPPORTED = enum.auto()
     MODEL_NOT_FOUND = enum.auto()
+    UNAUTHENTICATED = enum.auto()
+    QUARANTINED = enum.auto()
     OVERLOADED = enum.auto()
     UNAVAILABLE = enum.auto()
     TIMEOUT = enum.auto()
@@ -36,6 +38,8 @@ _CODES = {
     Reason.CONTEXT_LENGTH_EXCEEDED: StatusCode.INVALID_ARGUMENT,
     Reason.UNSUPPORTED: StatusCode.INVALID_ARGUMENT,
     Reason.MODEL_NOT_FOUND: StatusCode.NOT_FOUND,
+    Reason.UNAUTHENTICATED: StatusCode.UNAUTHENTICATED,
+    Reason.QUARANTINED: StatusCode.FAILED_PRECONDITION,
     Reason.OVERLOADED: StatusCode.RESOURCE_EXHAUSTED,
     Reason.UNAVAILABLE: StatusCode.UNAVAILABLE,
     Reason.TIMEOUT: StatusCode.DEADLINE_EXCEEDED,
@@ -51,9 +55,17 @@ class RequestError(Exception):
         self.reason = reason
         self.param = param  # the field at fault; only the HTTP door reports it
         self.code = _CODES.get(reason, StatusCode.INTERNAL)
+        self.retry_after: int | None = None  # seconds; the gateway sets it as the error leaves
 
     def about_image(self, index: int) -> "RequestError":
         return RequestError(self.reason, f"image {index + 1}: {self}", self.param)
+
+
+class PeerLostError(RequestError):
+    """A call broke off without a word from the other side, which may have died of it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.UNAVAILABLE, message)
 
 
 class StartupError(Exception):

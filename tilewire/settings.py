@@ -1,6 +1,6 @@
 """What each tier is started with. cli/flags.py has the defaults and the meanings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
@@ -10,7 +10,15 @@ class TierSettings:
     model: str
     host: str
     grpc_port: int
+    metrics_port: int | None
     load_format: str
+    lora: Path | None
+    stall_timeout: float
+    drain_timeout: float
+    tier_certfile: Path | None
+    tier_keyfile: Path | None
+    tier_ca_certs: Path | None
+    otlp_traces_endpoint: str | None
 
 
 @dataclass(frozen=True)
@@ -21,14 +29,16 @@ class WorkerSettings(TierSettings):
     device_ids: tuple[int, ...] | None
     attention_backend: str
     disable_kernel: tuple[str, ...]
-    lora: Path | None
+    step_timeout: float
 
 
 @dataclass(frozen=True)
 class EncoderSettings(WorkerSettings):
     max_batch_tiles: int | None
     encoder_cache_bytes: int | None
+    max_queued_tiles: int | None
     max_staged_bytes: int
+    staged_image_timeout: float
     max_decoding_bytes: int
 
 
@@ -38,13 +48,13 @@ class DecoderSettings(WorkerSettings):
     max_model_len: int | None
     max_num_batched_tokens: int | None
     max_num_seqs: int
+    max_queued_tokens: int | None
     max_queued_requests: int
     kv_cache_memory_bytes: int | None
     gpu_memory_utilization: float
     enforce_eager: bool
     embedding_buffer_bytes: int | None
     tensor_parallel_size: int
-    step_timeout: float
     nnodes: int
     node_rank: int
     master_addr: str
@@ -68,7 +78,14 @@ class GatewaySettings(TierSettings):
     decoder: tuple[str, ...]
     served_model_name: str | None
     max_dynamic_patch: int | None
+    api_key: tuple[str, ...] = field(repr=False)
+    api_key_file: Path | None
+    ssl_certfile: Path | None
+    ssl_keyfile: Path | None
+    disable_log_requests: bool
     request_timeout: float
+    failover_timeout: float
+    max_inflight_bytes: int
     max_request_bytes: int
     max_image_pixels: int
     limit_mm_per_prompt: int  # images

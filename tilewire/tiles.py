@@ -1,8 +1,9 @@
 """The tile plan, which every tier derives alike, and the cache keys that follow from it."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Literal, Protocol
+
+from tilewire.hashing import digest
 
 # Raise this whenever the same file would give other pixels, so that no stale embedding is reused.
 PREPROCESSING_VERSION = 2
@@ -48,16 +49,6 @@ class Tiling(Protocol):
 
     def layout(self, plan: TilePlan) -> list[str | range]:
         """What stands for the image in a prompt: markup, and ranges of tiles."""
-
-
-def digest(*parts: bytes | str | int) -> bytes:
-    """SHA-256 over the parts, each after its length, so that no two lists hash alike."""
-    hasher = hashlib.sha256()
-    for part in parts:
-        data = part if isinstance(part, bytes) else str(part).encode()
-        hasher.update(len(data).to_bytes(8))
-        hasher.update(data)
-    return hasher.digest()
 
 
 def image_key(data: bytes, plan: TilePlan, vision_fingerprint: str, salt: bytes) -> bytes:

@@ -1,31 +1,34 @@
-"""One Generate call: pulls its request's tiles, and carries messages to and from its gateway."""
+"""One Generate call: carries a request's messages between the engine and its gateway."""
 
 import asyncio
+import contextvars
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import aclosing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1.decoder_pb2 import (
+    Alone,
     GenerateRequest,
     GenerateResponse,
     NeedSpellings,
-    NeedTiles,
     Start,
 )
-from tilewire.serving.status import Context, as_request_error
+from tilewire.serving import tracing
+from tilewire.serving.status import Context
 from tilewire.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, TokenLogprobs
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.engine import Engine
+from tilewire_decoder.pulls import Pulls
 from tilewire_decoder.scheduling.request import Request
 from tilewire_decoder.scheduling.scheduler import Output
 
 if TYPE_CHECKING:
     from tilewire_decoder.grammars.compiler import Compiler
 
-_RESTAGINGS = 3
-_REASSIGN_SECONDS = _SPELLINGS_SECONDS = 60.0
+_SPELLINGS_SECONDS = 60.0
 
 
 class Call:
@@ -36,15 +39,14 @@ class Call:
         self._request = request
         self._context = context
         self._engine = engine
-        self._encoders = encoders
-        self._image_keys = {span.image: span.image_key for span in start.spans}
-        self._holders = {span.image: span.encoder for span in start.spans}
-        self._reassigned = {span.image: asyncio.Event() for span in start.spans}
-        self._pulls: set[asyncio.Task[None]] = set()
+        self._pulls = Pulls(start, request, encoders, partial(engine.deliver, request), self._post)
         # Tokens merge while the gateway is behind, so this stays within max_tokens.
         self._outbox: deque[GenerateResponse | RequestError] = deque()
         self._has_mail = asyncio.Event()
         self._spellings: asyncio.Future[Sequence[bytes]] = asyncio.Future()
+        self._noted = asyncio.Event()
+        self._variables = contextvars.copy_context()
+        self._stage, self._since = "queue", time.monotonic()
 
     async def run(
         self, incoming: AsyncIterator[GenerateRequest], compiler: Callable[[], "Compiler"]
@@ -58,20 +60,27 @@ class Call:
                     start.spellings_key,
                     self._ask_for_spellings,
                 )
-            with self._engine.serving(self._request, self):
+            with self._engine.serving(self._request, self, start.admitted):
                 await self._write()
+            self._enter("")
         finally:
             reader.cancel()
             self.abandon_pulls()
+            self._noted.set()
+
+    def begin(self) -> None:
+        self._enter("prefill")
+
+    async def announce(self, alone: bool) -> None:
+        self._noted.clear()
+        self._post(GenerateResponse(alone=Alone(begins=alone)))
+        await self._noted.wait()
 
     def pull(self, tiles: range) -> None:
-        task = asyncio.create_task(self._pull(tiles))
-        self._pulls.add(task)
-        task.add_done_callback(self._pulls.discard)
+        self._pulls.start(tiles)
 
     def abandon_pulls(self) -> None:
-        for task in self._pulls:
-            task.cancel()
+        self._pulls.abandon()
 
     def emit(self, output: Output, logprobs: TokenLogprobs | None) -> None:
         last = self._outbox[-1] if self._outbox else None
@@ -85,10 +94,17 @@ class Call:
             last.tokens.finish_reason = (
                 FINISH_REASON_STOP if output.stopped else FINISH_REASON_LENGTH
             )
+        if self._stage == "prefill":
+            self._enter("decode")
         self.abandon_pulls()  # the prompt is done, even if the prefix cache overtook a pull
 
     def fail(self, error: RequestError) -> None:
         self._post(error)
+
+    def _enter(self, stage: str) -> None:
+        now = time.monotonic()
+        self._variables.run(tracing.stage_ended, self._stage, now - self._since)
+        self._stage, self._since = stage, now
 
     def _post(self, mail: GenerateResponse | RequestError) -> None:
         self._outbox.append(mail)
@@ -108,9 +124,10 @@ class Call:
 
     async def _read(self, incoming: AsyncIterator[GenerateRequest]) -> None:
         async for message in incoming:
-            if message.HasField("reassign") and (image := message.reassign.image) in self._holders:
-                self._holders[image] = message.reassign.encoder
-                self._reassigned[image].set()
+            if message.HasField("reassign"):
+                self._pulls.reassign(message.reassign)
+            elif message.HasField("noted"):
+                self._noted.set()
             elif message.HasField("spellings") and not self._spellings.done():
                 self._spellings.set_result(message.spellings.tokens)
 
@@ -122,44 +139,4 @@ class Call:
             raise RequestError(
                 Reason.TIMEOUT,
                 f"the gateway did not send its tokens within {_SPELLINGS_SECONDS:.0f} s; try again",
-            ) from None
-
-    async def _pull(self, wanted: range) -> None:
-        image = self._request.tiles[wanted.start].image
-        try:
-            await self._pull_with_restaging(image, deque(wanted))
-        except Exception as error:
-            self.fail(as_request_error(error, "decoder").about_image(image))
-
-    async def _pull_with_restaging(self, image: int, missing: deque[int]) -> None:
-        for restagings_left in range(_RESTAGINGS, -1, -1):
-            holder = self._holders[image]
-            tiles = [self._request.tiles[index] for index in missing]
-            pull = self._encoders.pull(
-                holder, self._image_keys[image], tiles, self._context.time_remaining()
-            )
-            try:
-                async with aclosing(pull):
-                    async for embeddings in pull:
-                        self._engine.deliver(self._request, missing.popleft(), embeddings)
-                return
-            except RequestError as error:
-                if not restagings_left or error.reason not in (
-                    Reason.NOT_STAGED,
-                    Reason.UNAVAILABLE,
-                ):
-                    raise
-                await self._restage(image, holder if error.reason is Reason.UNAVAILABLE else "")
-
-    async def _restage(self, image: int, unreachable: str) -> None:
-        self._reassigned[image].clear()
-        self._post(
-            GenerateResponse(need_tiles=NeedTiles(image=image, unreachable_encoder=unreachable))
-        )
-        try:
-            await asyncio.wait_for(self._reassigned[image].wait(), _REASSIGN_SECONDS)
-        except TimeoutError:
-            raise RequestError(
-                Reason.TIMEOUT,
-                f"it was not staged again within {_REASSIGN_SECONDS:.0f} s; try again",
             ) from None

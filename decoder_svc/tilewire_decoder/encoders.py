@@ -1,18 +1,19 @@
 """Pulls tiles from encoders, and checks each one against its span before anything uses it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from tilewire.errors import Reason, RequestError
+from tilewire.errors import PeerLostError, Reason, RequestError
 from tilewire.floats import count_non_finite
 from tilewire.internal.v1 import encoder_pb2
 from tilewire.internal.v1.encoder_pb2 import PullRequest, PullResponse
 from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
-from tilewire.serving.replicas import Replica
-from tilewire.serving.status import status_as_errors
+from tilewire.serving import tracing
+from tilewire.serving.fleet import Fleet
+from tilewire.serving.rpc import DECODED_HEADER
 from tilewire_decoder.scheduling.request import Tile
 from tilewire_kernels.reference import Kernels
 
@@ -32,52 +33,49 @@ def _mismatch(problem: str) -> RequestError:
 class Encoders:
     """Only those that this decoder was given: a span names an encoder, and is no address."""
 
-    def __init__(
-        self, replicas: Sequence[Replica], vision_fingerprint: str, width: int, kernels: Kernels
-    ) -> None:
-        self._replicas = replicas
+    def __init__(self, fleet: Fleet, vision_fingerprint: str, width: int, kernels: Kernels) -> None:
+        self._fleet = fleet
         self._fingerprint = vision_fingerprint
         self._width = width
         self._kernels = kernels
 
     async def pull(
-        self, encoder: str, image_key: bytes, tiles: Sequence[Tile], timeout: float | None
+        self,
+        encoder: str,
+        image_key: bytes,
+        tiles: Sequence[Tile],
+        tiles_ahead: int,
+        on_decoded: Callable[[], None],
     ) -> AsyncGenerator[Tensor, None]:
-        """Yields [rows, width] for each of `tiles`, which are consecutive."""
-        stub = EncoderServiceStub((await self._find(encoder)).channel)
-        request = PullRequest(image_key=image_key, first_tile=tiles[0].index, tile_count=len(tiles))
-        call = stub.Pull(request, timeout=timeout)
-        expected, received = sum(tile.rows for tile in tiles), 0
-        try:
-            with status_as_errors("encoder"):
-                for tile in tiles:
-                    message = await call.read()
-                    if not isinstance(message, PullResponse):
-                        raise _mismatch(f"sent {received} rows for {expected} placeholders")
-                    received += message.rows
-                    embeddings = await asyncio.to_thread(self._receive, message, tile)
-                    # Before the last tile is let go, or the answer could outrun this check.
-                    if tile is tiles[-1] and isinstance(extra := await call.read(), PullResponse):
-                        raise _mismatch(
-                            f"sent {received + extra.rows} rows for {expected} placeholders"
-                        )
-                    yield embeddings
-        finally:
-            call.cancel()
+        """Yields [rows, width] for each of `tiles`, which are consecutive.
 
-    async def _find(self, encoder: str) -> Replica:
-        def known() -> Replica | None:
-            return next((r for r in self._replicas if r.info.replica_id == encoder), None)
-
-        if not known():  # the gateway may have met a new replica first
-            await asyncio.gather(*(replica.refresh(patient=True) for replica in self._replicas))
-        if replica := known():
-            return replica
-        raise RequestError(
-            Reason.UNAVAILABLE,
-            "the decoder cannot reach the encoder that holds it; "
-            "give gateways and decoders the same --encoder addresses",
+        Its deadline is the Generate call's, whose end cancels it.
+        """
+        if not (replica := self._fleet.find(encoder)):
+            raise PeerLostError("the decoder cannot reach the encoder that holds it; try again")
+        request = PullRequest(
+            image_key=image_key,
+            first_tile=tiles[0].index,
+            tile_count=len(tiles),
+            tiles_ahead=tiles_ahead,
         )
+        call = EncoderServiceStub(replica.channel).Pull(request, metadata=tracing.outgoing())
+        expected, received = sum(tile.rows for tile in tiles), 0
+        with replica.calling(call):
+            if (await call.initial_metadata()).get(DECODED_HEADER):
+                on_decoded()
+            for tile in tiles:
+                message = await call.read()
+                if not isinstance(message, PullResponse):
+                    raise _mismatch(f"sent {received} rows for {expected} placeholders")
+                received += message.rows
+                embeddings = await asyncio.to_thread(self._receive, message, tile)
+                # Before the last tile is let go, or the answer could outrun this check.
+                if tile is tiles[-1] and isinstance(extra := await call.read(), PullResponse):
+                    raise _mismatch(
+                        f"sent {received + extra.rows} rows for {expected} placeholders"
+                    )
+                yield embeddings
 
     def _receive(self, message: PullResponse, tile: Tile) -> Tensor:
         rows, kernels = self._check(message, tile), self._kernels

@@ -10,11 +10,14 @@ from torch import Tensor
 
 from tilewire.errors import Reason, ReplicaLostError, RequestError
 from tilewire.progress import HEARTBEAT_SECONDS
+from tilewire.serving.metrics import STAGE_SECONDS
 from tilewire.serving.status import as_request_error
 from tilewire.serving.worker import ModelThread
 from tilewire.v1.inference_pb2 import TokenLogprobs
+from tilewire_decoder import metrics
 from tilewire_decoder.runner import Outcomes, Runner
 from tilewire_decoder.sampler import Sample
+from tilewire_decoder.scheduling.backlog import Bounds
 from tilewire_decoder.scheduling.buffer import Pull
 from tilewire_decoder.scheduling.request import Request
 from tilewire_decoder.scheduling.scheduler import Output, Scheduler
@@ -22,10 +25,15 @@ from tilewire_decoder.scheduling.step import Step
 
 Result = TypeVar("Result")
 
+_ANNOUNCE_SECONDS = 2.0  # every other request waits for so long, at worst
+_STEP_SECONDS = STAGE_SECONDS.labels("step")
+
 
 class Listener(Protocol):
-    """A request's link to the outside. No method may wait."""
+    """A request's link to the outside. Only `announce` may wait."""
 
+    def begin(self) -> None: ...
+    async def announce(self, alone: bool) -> None: ...
     def pull(self, tiles: range) -> None: ...
     def abandon_pulls(self) -> None: ...
     def emit(self, output: Output, logprobs: TokenLogprobs | None) -> None: ...
@@ -34,26 +42,20 @@ class Listener(Protocol):
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, thread: ModelThread, max_requests: int
+        self, scheduler: Scheduler, runner: Runner, thread: ModelThread, bounds: Bounds
     ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._thread = thread
         self._under_way: tuple[Step, Callable[[], Outcomes]] | None = None
-        self._max_requests = max_requests
+        self._bounds = bounds
         self._listeners: dict[Request, Listener] = {}
         self._changed = asyncio.Event()
 
     @contextmanager
-    def serving(self, request: Request, listener: Listener) -> Iterator[None]:
+    def serving(self, request: Request, listener: Listener, admitted: bool) -> Iterator[None]:
         """Works on the request within the block, and frees all that it holds on the way out."""
-        if len(self._listeners) >= self._max_requests:
-            raise RequestError(
-                Reason.OVERLOADED,
-                f"the decoder already has {len(self._listeners):,} requests; "
-                "try again or raise --max-queued-requests",
-            )
-        self._scheduler.add(request)
+        self._bounds.admit(self._scheduler, request, admitted)
         self._listeners[request] = listener
         self._changed.set()
         try:
@@ -71,9 +73,10 @@ class Engine:
         next_heartbeat = 0.0
         while True:
             self._changed.clear()
-            step = self._scheduler.next_step()
-            self._pass_on_orders()
-            if step and self._runner.overlaps:
+            started, step = time.monotonic(), self._next_step()
+            if step and step[0].request.probation:
+                await self._run_alone(step)
+            elif step and self._runner.overlaps:
                 await self._run_ahead(step)
             elif self._under_way:
                 await self._finish_last()
@@ -84,14 +87,41 @@ class Engine:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(next_heartbeat - time.monotonic()):
                         await self._changed.wait()
+            if step:
+                _STEP_SECONDS.observe(time.monotonic() - started)
 
-    def _pass_on_orders(self) -> None:
+    def _next_step(self) -> Step:
+        preemptions, step = self._scheduler.preemptions, self._scheduler.next_step()
+        metrics.PREEMPTIONS.inc(self._scheduler.preemptions - preemptions)
+        for chunk in step:
+            if not chunk.request.has_begun:
+                chunk.request.has_begun = True
+                self._listeners[chunk.request].begin()
         for order in self._scheduler.buffer.take_orders():
             if listener := self._listeners.get(order.request):
                 if isinstance(order, Pull):
                     listener.pull(order.tiles)
                 else:
                     listener.abandon_pulls()
+        return step
+
+    async def _run_alone(self, step: Step) -> None:
+        """Its gateway knows for just how long nothing else runs, and so whom a death is due to."""
+        request = step[0].request
+        await self._finish_last()
+        await self._announce(request, alone=True)
+        step = [] if request.has_left else step
+        outcomes = await self._attempt(step, self._runner.run, step)
+        await self._announce(request, alone=False)
+        self._commit(step, outcomes)
+
+    async def _announce(self, request: Request, alone: bool) -> None:
+        if not request.has_left:
+            try:
+                await asyncio.wait_for(self._listeners[request].announce(alone), _ANNOUNCE_SECONDS)
+            except TimeoutError:
+                message = f"the gateway did not reply within {_ANNOUNCE_SECONDS:g} s; try again"
+                self._fail(request, RequestError(Reason.UNAVAILABLE, message))
 
     async def _run_ahead(self, step: Step) -> None:
         """Queues this step's forward pass before it waits for the last step's tokens.

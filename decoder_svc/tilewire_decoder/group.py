@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewire.errors import StartupError
+from tilewire.hashing import digest
 from tilewire.progress import START_SECONDS
-from tilewire.tiles import digest
 from tilewire_kernels.choice import collective_backend
 
 

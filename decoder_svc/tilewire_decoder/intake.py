@@ -41,8 +41,9 @@ class Intake:
                 f"the prompt has token {largest:,}, but the model has only {self.vocabulary:,}; "
                 "check that the tokenizer belongs to this checkpoint",
             )
+        tiles = self._tiles(start)
         return Request(
-            prompt, sampling, self._tiles(start), start.cache_salt, generated, vocabulary
+            prompt, sampling, tiles, start.cache_salt, generated, vocabulary, start.probation
         )
 
     def _tiles(self, start: Start) -> list[Tile]:

@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tilewire.errors import Reason, RequestError, StartupError, stopping_the_start
+from tilewire.errors import Reason, ReplicaLostError, RequestError, StartupError, stopping_the_start
 from tilewire.internal.v1 import decoder_pb2, decoder_pb2_grpc
 from tilewire.internal.v1.decoder_pb2 import GenerateRequest
 from tilewire.internal.v1.replica_pb2 import DecoderState, DescribeResponse
 from tilewire.model.description import Description
 from tilewire.model.opening import OpenModel, open_model
 from tilewire.progress import Progress
-from tilewire.serving.replicas import watch_replicas
+from tilewire.serving.fleet import Fleet
+from tilewire.serving.lifetime import until_sigterm
 from tilewire.serving.status import Context, errors_as_status
-from tilewire.serving.worker import ModelThread, serve_worker
+from tilewire.serving.worker import ModelThread, Worker
 from tilewire.settings import DecoderSettings, RankPlace
+from tilewire_decoder import metrics
 from tilewire_decoder.call import Call
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.engine import Engine
@@ -26,6 +28,7 @@ from tilewire_decoder.group import Group
 from tilewire_decoder.intake import Intake
 from tilewire_decoder.rank import Rank
 from tilewire_decoder.runner import Runner
+from tilewire_decoder.scheduling.backlog import Bounds, queued_tokens
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
 from tilewire_decoder.scheduling.scheduler import Scheduler
@@ -49,7 +52,8 @@ def _compiler() -> "Compiler":
 
 
 class DecoderService(decoder_pb2_grpc.DecoderServiceServicer):
-    def __init__(self, intake: Intake, engine: Engine, encoders: Encoders) -> None:
+    def __init__(self, worker: Worker, intake: Intake, engine: Engine, encoders: Encoders) -> None:
+        self._worker = worker
         self._intake = intake
         self._engine = engine
         self._encoders = encoders
@@ -60,11 +64,11 @@ class DecoderService(decoder_pb2_grpc.DecoderServiceServicer):
                 start = (await asyncio.wait_for(anext(incoming), _START_SECONDS)).start
             except (StopAsyncIteration, TimeoutError):
                 raise RequestError(Reason.INVALID_REQUEST, "the call brought no Start") from None
-            request = self._intake.accept(start)
-            logger.debug("%r has %d tokens", start.request_id, len(request.tokens))
-            await Call(start, request, context, self._engine, self._encoders).run(
-                incoming, _compiler
-            )
+            async with self._worker.call("Generate"):
+                request = self._intake.accept(start)
+                logger.debug("the prompt has %d tokens", len(request.tokens))
+                call = Call(start, request, context, self._engine, self._encoders)
+                await call.run(incoming, _compiler)
 
 
 def _buffer(description: Description, rank: Rank) -> EmbeddingBuffer:
@@ -93,43 +97,59 @@ def _load(model: OpenModel, settings: DecoderSettings, place: RankPlace) -> Rank
         return Rank(model.description.language, model.checkpoint, settings, kernels, group, on_step)
 
 
+async def _follow(rank: Rank, thread: ModelThread) -> None:
+    """A drain is rank 0's to end. The others go on until it has left, which fails their step."""
+    draining = asyncio.create_task(until_sigterm())
+    try:
+        await thread.run(rank.follow)
+    except ReplicaLostError:
+        if not draining.done():
+            raise
+
+
 async def serve(settings: DecoderSettings, place: RankPlace) -> None:
+    worker = Worker("decoder", settings)
     model = open_model(settings.model, settings.load_format, settings.lora)
-    description, language = model.description, model.description.language
-    thread = ModelThread()
+    description, language, thread = model.description, model.description.language, worker.thread
     rank = await thread.run(_load, model, settings, place)
     if place.rank:
-        await thread.run(rank.follow)
+        return await _follow(rank, thread)
     runner = Runner(rank)
     await thread.run(runner.self_test)
 
     pool, buffer = BlockPool(rank.blocks, BLOCK_SIZE), _buffer(description, rank)
     scheduler = Scheduler(pool, buffer, rank.capacity.step_tokens, rank.capacity.step_sequences)
-    engine = Engine(scheduler, runner, thread, settings.max_queued_requests)
+    metrics.report(scheduler)
+    usual_tokens = 1 << 17 if rank.kernels.device.type == "cpu" else 1 << 20
+    bounds = Bounds(settings.max_queued_tokens or usual_tokens, settings.max_queued_requests)
+    engine = Engine(scheduler, runner, thread, bounds)
     intake = Intake(
         rank.fingerprints,
         language.vocabulary,
         rank.capacity.max_model_len,
         description.tiling.rows_per_tile,
     )
+    fleet = Fleet("encoder", settings.encoder, rank.fingerprints, settings)
+    encoders = Encoders(fleet, rank.fingerprints.vision, language.width, rank.kernels)
+    service = DecoderService(worker, intake, engine, encoders)
 
     def describe_replica() -> DescribeResponse:
         state = DecoderState(
             max_model_len=rank.capacity.max_model_len,
             requests=len(scheduler),
             used_blocks=pool.capacity - pool.available,
+            blocks=pool.capacity,
             reserved_rows=buffer.reserved_rows,
             preemptions=scheduler.preemptions,
+            queued_tokens=queued_tokens(scheduler.prompts),
+            encoders=[encoder.id for encoder in fleet.ready],
         )
         return DescribeResponse(fingerprints=rank.fingerprints, decoder=state)
 
-    async with watch_replicas(settings.encoder, "encoder", description.fingerprint) as replicas:
-        encoders = Encoders(replicas, rank.fingerprints.vision, language.width, rank.kernels)
-        service = DecoderService(intake, engine, encoders)
-        await serve_worker(
-            settings,
-            decoder_pb2.DESCRIPTOR.services_by_name["DecoderService"].full_name,
-            partial(decoder_pb2_grpc.add_DecoderServiceServicer_to_server, service),
-            describe_replica,
-            engine.run,
-        )
+    return await worker.serve(
+        decoder_pb2.DESCRIPTOR.services_by_name["DecoderService"].full_name,
+        partial(decoder_pb2_grpc.add_DecoderServiceServicer_to_server, service),
+        describe_replica,
+        engine.run,
+        fleet.watch,
+    )

@@ -1,11 +1,13 @@
-"""Gathers tiles from all requests into batches for the tower, oldest first."""
+"""Gathers tiles from all requests into batches for the tower, each in its turn."""
 
 import asyncio
-from collections import deque
+from bisect import insort
 from collections.abc import Awaitable, Callable, Sequence
+from operator import itemgetter
 
 from tilewire.errors import ReplicaLostError, RequestError
 from tilewire.internal.v1.encoder_pb2 import PullResponse
+from tilewire.serving.metrics import STAGE_SECONDS
 from tilewire.serving.status import as_request_error
 from tilewire_encoder.pixels import Pixels
 
@@ -22,12 +24,12 @@ class Batcher:
         self.encoded_tiles = 0
         self._encode = encode
         self._max_tiles = max_tiles
-        self._queue: deque[tuple[Pixels, asyncio.Future[Encoded]]] = deque()
+        self._queue: list[tuple[int, Pixels, asyncio.Future[Encoded]]] = []
         self._has_work = asyncio.Event()
 
-    def submit(self, pixels: Pixels, result: asyncio.Future[Encoded]) -> None:
+    def submit(self, pixels: Pixels, result: asyncio.Future[Encoded], turn: int = 0) -> None:
         """Cancelling `result` withdraws the tile."""
-        self._queue.append((pixels, result))
+        insort(self._queue, (turn, pixels, result), key=itemgetter(0))
         self._has_work.set()
 
     async def run(self, batches_at_once: int = 1) -> None:
@@ -44,14 +46,15 @@ class Batcher:
     def _next_batch(self) -> list[tuple[Pixels, asyncio.Future[Encoded]]]:
         batch: list[tuple[Pixels, asyncio.Future[Encoded]]] = []
         while self._queue and len(batch) < self._max_tiles:
-            pixels, result = self._queue.popleft()
+            _, pixels, result = self._queue.pop(0)
             if not result.done():
                 batch.append((pixels, result))
         return batch
 
     async def _run_batch(self, batch: list[tuple[Pixels, asyncio.Future[Encoded]]]) -> None:
         try:
-            outcomes = await self._encode([pixels for pixels, _ in batch])
+            with STAGE_SECONDS.labels("tower").time():
+                outcomes = await self._encode([pixels for pixels, _ in batch])
         except ReplicaLostError:
             raise
         except Exception as error:

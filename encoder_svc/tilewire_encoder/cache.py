@@ -13,6 +13,9 @@ class TileCache:
         self._capacity_bytes = capacity_bytes
         self._tiles: OrderedDict[bytes, tuple[PullResponse, int]] = OrderedDict()
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._tiles
+
     def get(self, key: bytes) -> PullResponse | None:
         if key not in self._tiles:
             return None

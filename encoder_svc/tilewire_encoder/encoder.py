@@ -1,29 +1,31 @@
 """Gets tiles their embeddings: from the cache, from an encode under way, or from a new one."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from tilewire.errors import Reason, RequestError
-from tilewire.images import BYTES_PER_PIXEL, MAX_PIXELS
 from tilewire.internal.v1.encoder_pb2 import PullResponse, StageRequest
 from tilewire.serving.status import as_request_error
-from tilewire.tiles import Tiling, tile_key
+from tilewire.tiles import tile_key
+from tilewire.turns import turn_of
+from tilewire_encoder import metrics
 from tilewire_encoder.batcher import Batcher, Encoded
 from tilewire_encoder.budget import Budget
 from tilewire_encoder.cache import TileCache
-from tilewire_encoder.pixels import Pixels, cut_tiles
+from tilewire_encoder.cutting import Cutter
 from tilewire_encoder.staging import Staging
 
 # A decoded photo is tens of megabytes, so only a few are decoded ahead of the tower.
-_MIN_DECODED_IMAGES = 4
+_MIN_DECODED_TILES, _DECODED_BATCHES = 48, 8
 
 
 @dataclass
 class _Encode:
     """One tile's way through the tower, shared by all who wait for it."""
 
+    decoded: asyncio.Event  # or found undecodable
     result: asyncio.Future[Encoded] = field(default_factory=asyncio.Future)
     waiters: int = 0
 
@@ -31,37 +33,54 @@ class _Encode:
 class Encoder:
     def __init__(
         self,
-        tiling: Tiling,
+        cutter: Cutter,
         staging: Staging,
         cache: TileCache,
         batcher: Batcher,
         batch_tiles: int,
-        max_decoding_bytes: int = 768 << 20,
     ) -> None:
-        self._tiling = tiling
+        self._cutter = cutter
         self._staging = staging
         self._cache = cache
         self._batcher = batcher
         self._encodes: dict[bytes, _Encode] = {}
-        self._decoded_images = asyncio.Semaphore(max(_MIN_DECODED_IMAGES, 2 * batch_tiles))
-        self._decoding = Budget(max_decoding_bytes)
+        self._decoded_tiles = Budget(max(_MIN_DECODED_TILES, _DECODED_BATCHES * batch_tiles))
         self._feeds: set[asyncio.Task[None]] = set()
 
     @property
     def pending_tiles(self) -> int:
         return len(self._encodes)
 
-    async def pull(self, image_key: bytes, tiles: range) -> AsyncGenerator[PullResponse, None]:
+    def count_uncached(self, image: StageRequest) -> int:
+        return sum(key not in self._cache for key in _keys_of(image))
+
+    def is_encoding(self, image: StageRequest) -> bool:
+        return any(key in self._encodes for key in _keys_of(image))
+
+    async def pull(
+        self,
+        image_key: bytes,
+        tiles: range,
+        tiles_ahead: int = 0,
+        on_decoded: Callable[[], Awaitable[None]] | None = None,
+    ) -> AsyncGenerator[PullResponse, None]:
         keys = {tile: tile_key(image_key, tile) for tile in tiles}
         cached = {tile: found for tile, key in keys.items() if (found := self._cache.get(key))}
         missing = {tile: key for tile, key in keys.items() if tile not in cached}
         if new := {tile: key for tile, key in missing.items() if key not in self._encodes}:
-            self._start(self._staging.get(image_key), new)
+            turn = turn_of(self._batcher.encoded_tiles, tiles_ahead + len(new))
+            self._start(self._staging.get(image_key), new, turn)
+        metrics.FROM_CACHE.inc(len(cached))
+        metrics.FROM_SHARED.inc(len(missing) - len(new))
+        metrics.FROM_TOWER.inc(len(new))
 
         encodes = {tile: self._encodes[key] for tile, key in missing.items()}
         for encode in encodes.values():
             encode.waiters += 1
         try:
+            if on_decoded and (first := encodes.get(tiles.start)):
+                await first.decoded.wait()
+                await on_decoded()
             for tile in tiles:
                 outcome = (
                     cached[tile] if tile in cached else await asyncio.shield(encodes[tile].result)
@@ -76,13 +95,13 @@ class Encoder:
                 if not encode.waiters and encode.result.cancel():
                     del self._encodes[keys[tile]]
 
-    def _start(self, image: StageRequest, keys: dict[int, bytes]) -> None:
-        results = {}
+    def _start(self, image: StageRequest, keys: dict[int, bytes], turn: int) -> None:
+        results, decoded = {}, asyncio.Event()
         for tile, key in keys.items():
-            self._encodes[key] = _Encode()
+            self._encodes[key] = _Encode(decoded)
             results[tile] = self._encodes[key].result
             results[tile].add_done_callback(partial(self._keep, key))
-        feed = asyncio.create_task(self._feed(image, results))
+        feed = asyncio.create_task(self._feed(image, results, decoded, turn))
         self._feeds.add(feed)
         feed.add_done_callback(self._feeds.discard)
 
@@ -92,12 +111,18 @@ class Encoder:
             if isinstance(tile := result.result(), PullResponse):
                 self._cache.put(key, tile)
 
-    async def _feed(self, image: StageRequest, results: dict[int, asyncio.Future[Encoded]]) -> None:
-        async with self._decoded_images:
+    async def _feed(
+        self,
+        image: StageRequest,
+        results: dict[int, asyncio.Future[Encoded]],
+        decoded: asyncio.Event,
+        turn: int,
+    ) -> None:
+        async with self._decoded_tiles.spend(len(results), turn):
             if all(result.done() for result in results.values()):
                 return
             try:
-                pixels = await self._cut(image)
+                pixels = await self._cutter.cut(image, turn)
                 if (last := max(results)) >= len(pixels):
                     raise RequestError(
                         Reason.MISMATCH,
@@ -109,15 +134,13 @@ class Encoder:
                     if not result.done():
                         result.set_result(error)
                 return
+            finally:
+                decoded.set()
             for tile, result in results.items():
-                self._batcher.submit(pixels[tile], result)
+                self._batcher.submit(pixels[tile], result, turn)
             await asyncio.wait(results.values())
 
-    async def _cut(self, image: StageRequest) -> list[Pixels]:
-        grid = image.grid.width, image.grid.height
-        # The gateway has applied its limit. The file is held to the size that is paid for here.
-        most = image.pixels or MAX_PIXELS
-        async with self._decoding.spend(image.pixels * BYTES_PER_PIXEL):
-            return await asyncio.to_thread(
-                cut_tiles, image.data, self._tiling, image.max_dynamic_patch, grid, most
-            )
+
+def _keys_of(image: StageRequest) -> list[bytes]:
+    tiles = range(image.first_tile, image.first_tile + image.tile_count)
+    return [tile_key(image.image_key, tile) for tile in tiles]

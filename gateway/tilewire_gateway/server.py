@@ -6,30 +6,53 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
+from pathlib import Path
 
-from tilewire.errors import RequestError
+from tilewire.internal.v1.replica_pb2 import Fingerprints
 from tilewire.model.catalog import describe
+from tilewire.model.checkpoint import Checkpoint
+from tilewire.model.description import Description
 from tilewire.model.files import locate
-from tilewire.serving.replicas import watch_replicas
-from tilewire.serving.rpc import grpc_server, host_and_port
+from tilewire.serving.http import http_server, probe_server
+from tilewire.serving.rpc import SetServing, grpc_server, host_and_port
+from tilewire.serving.tls import Identity, is_loopback
 from tilewire.settings import GatewaySettings
 from tilewire.v1 import inference_pb2, inference_pb2_grpc
+from tilewire_gateway import metrics
+from tilewire_gateway.entrance import Entrance
 from tilewire_gateway.gateway import Gateway
 from tilewire_gateway.grpc_door import InferenceService
-from tilewire_gateway.http_door import http_server
+from tilewire_gateway.http_door import http_door
 from tilewire_gateway.media import Media
 from tilewire_gateway.prompt import PromptBuilder
-from tilewire_gateway.routing import Router
+from tilewire_gateway.routing import TICK_SECONDS, Router
 
 logger = logging.getLogger(__name__)
 
-_HEALTH_SECONDS, _REPORT_SECONDS = 0.1, 10
+_REPORT_SECONDS = 10
+
+
+def _known_fingerprints(settings: GatewaySettings, description: Description) -> Fingerprints:
+    """A gateway needs no weights. If its MODEL has them, they say which replicas are right."""
+    if settings.load_format == "dummy":
+        return Checkpoint(description, None, settings.lora).fingerprints()
+    if any((folder := Path(settings.model).expanduser()).glob("model*.safetensors")):
+        return Checkpoint(description, folder, settings.lora).fingerprints()
+    return Fingerprints(description=description.fingerprint)
 
 
 async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None]) -> None:
     """Calls `on_ready` once, with the HTTP and the gRPC address."""
+    identity = Identity.load("ssl", settings.ssl_certfile, settings.ssl_keyfile)
     folder = locate(settings.model, weights=False)
     description = describe(folder)
+    router = Router(settings, _known_fingerprints(settings, description))
+    entrance = Entrance(settings, router)
+    if not (entrance.keys or is_loopback(settings.host)):
+        logger.warning(
+            "anybody who reaches %s can use this server; set --api-key-file or TILEWIRE_API_KEY",
+            settings.host or "this machine",
+        )
     prompts = PromptBuilder(
         folder,
         description,
@@ -37,39 +60,52 @@ async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None])
         max_image_pixels=settings.max_image_pixels,
         max_decoded_bytes=settings.max_decoded_bytes,
     )
-    async with (
-        watch_replicas(settings.encoder, "encoder", description.fingerprint) as encoders,
-        watch_replicas(settings.decoder, "decoder", description.fingerprint) as decoders,
-        aclosing(Media(settings)) as media,
-    ):
-        router = Router(encoders, decoders)
+    address, most = partial(host_and_port, settings.host), settings.max_request_bytes
+    name = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
+    fleets = router.encoders, router.decoders
+    async with aclosing(Media(settings)) as media:
         gateway = Gateway(settings, description, prompts, router, media)
-        add_service = partial(
-            inference_pb2_grpc.add_InferenceServiceServicer_to_server, InferenceService(gateway)
-        )
-        name = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
-        address = partial(host_and_port, settings.host)
-        most = settings.max_request_bytes
+        service, app = InferenceService(gateway, entrance), http_door(gateway, entrance, most)
+        add = partial(inference_pb2_grpc.add_InferenceServiceServicer_to_server, service)
         async with (
-            http_server(gateway, settings.host, settings.port, most) as http_port,
-            grpc_server(address(settings.grpc_port), add_service, [name], most) as (
-                port,
-                set_serving,
-            ),
+            probe_server(settings, entrance.problem, partial(metrics.scrape, fleets)),
+            http_server(app, settings.host, settings.port, "--port", identity) as http_port,
+            grpc_server(address(settings.grpc_port), add, [name], identity, most) as grpc,
         ):
-            while problem := await _problem_after(router, _REPORT_SECONDS):
-                logger.info("waiting, with HTTP at %s: %s", address(http_port), problem)
-            await set_serving(True)
-            logger.info("ready: HTTP on http://%s, gRPC on %s", address(http_port), address(port))
-            on_ready(address(http_port), address(port))
-            while True:
-                await asyncio.sleep(_HEALTH_SECONDS)
-                await set_serving(router.problem() is None)
+            http, rpc, scheme = (
+                address(http_port),
+                address(grpc[0]),
+                "https" if identity else "http",
+            )
+
+            def announce() -> None:
+                logger.info("ready: HTTP on %s://%s, gRPC on %s", scheme, http, rpc)
+                on_ready(http, rpc)
+
+            await entrance.calls.serve_until_stopped(
+                settings.drain_timeout,
+                *(fleet.watch() for fleet in fleets),
+                _report_health(router, entrance, grpc[1], http, announce),
+            )
 
 
-async def _problem_after(router: Router, seconds: float) -> RequestError | None:
-    """Returns early, with None, once a request could be served."""
-    deadline = time.monotonic() + seconds
-    while (problem := router.problem()) and time.monotonic() < deadline:  # noqa: ASYNC110
-        await asyncio.sleep(_HEALTH_SECONDS)
-    return problem
+async def _report_health(
+    router: Router,
+    entrance: Entrance,
+    set_serving: SetServing,
+    http: str,
+    announce: Callable[[], None],
+) -> None:
+    serving, was_ready, next_report = False, False, time.monotonic() + _REPORT_SECONDS
+    while True:
+        router.tick()
+        problem = entrance.problem()
+        if serving != (serving := problem is None):
+            await set_serving(serving)
+        if serving and not was_ready:
+            was_ready = True
+            announce()
+        if not was_ready and time.monotonic() > next_report:
+            next_report += _REPORT_SECONDS
+            logger.info("waiting, with HTTP at %s: %s", http, problem)
+        await asyncio.sleep(TICK_SECONDS)

@@ -10,9 +10,11 @@ from tests.support.tiny import ROWS_PER_TILE, WIDTH
 from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1.encoder_pb2 import StageRequest
 from tilewire.model.opening import open_model
+from tilewire.serving.worker import Stopwatch
 from tilewire_encoder.batcher import Batcher
 from tilewire_encoder.budget import Budget
 from tilewire_encoder.cache import TileCache
+from tilewire_encoder.cutting import Cutter
 from tilewire_encoder.encoder import Encoder
 from tilewire_encoder.runner import Runner
 from tilewire_encoder.staging import Staging
@@ -33,11 +35,10 @@ class Rig:
         description = model.description
         self.runner = Runner(model, choose_kernels("float32"))
         self.batches, self.gate = [], asyncio.Semaphore(0)
-        self.staging, self.cache = Staging(1 << 20), TileCache(cache_tiles * TILE_BYTES)
+        self.staging, self.cache = Staging(1 << 20, 40), TileCache(cache_tiles * TILE_BYTES)
         self.batcher = Batcher(self._encode, batch_tiles)
-        self.encoder = Encoder(
-            description.tiling, self.staging, self.cache, self.batcher, batch_tiles
-        )
+        cutter = Cutter(description.tiling, 1 << 30, Stopwatch())
+        self.encoder = Encoder(cutter, self.staging, self.cache, self.batcher, batch_tiles)
 
     async def _encode(self, tiles):
         self.batches.append(len(tiles))
@@ -148,12 +149,12 @@ async def test_decodes_share_the_budget_in_order_and_an_oversized_one_goes_alone
 
     async def decode(size):
         async with budget.spend(size):
-            seen.append((size, budget.used_bytes))
+            seen.append((size, budget.used))
             await asyncio.sleep(0.001)
 
     async with asyncio.timeout(60):
         await asyncio.gather(*map(decode, [60, 40, 500, 1]))
-    assert (seen, budget.used_bytes) == ([(60, 60), (40, 100), (500, 500), (1, 1)], 0)
+    assert (seen, budget.used) == ([(60, 60), (40, 100), (500, 500), (1, 1)], 0)
 
 
 async def test_a_file_is_held_to_the_size_that_it_was_staged_with(tiny):

@@ -169,7 +169,11 @@ def test_an_encoder_with_other_weights_gets_no_images_and_a_dead_one_is_passed_o
         encoder(write_smolvlm(tmp_path, seed=1)) as stranger,
         encoder(tiny) as first,
         encoder(tiny) as second,
-        separate_tiers(tiny, [stranger.address, first.address, second.address]) as tiers,
+        separate_tiers(
+            tiny,
+            [stranger.address, first.address, second.address],
+            gateway_flags=["--failover-timeout=2"],
+        ) as tiers,
     ):
         assert_neighbours_finish(tiers, reference)
         first.popen.kill()
@@ -179,7 +183,7 @@ def test_an_encoder_with_other_weights_gets_no_images_and_a_dead_one_is_passed_o
         assert_neighbours_finish(tiers, reference)
         second.popen.kill()
         tiers.process.logged(f"{second.address} does not answer")
-        with pytest.raises(RequestError, match=r"fingerprint \w{16}, but the decoder needs \w{16}"):
+        with pytest.raises(RequestError, match=r"vision fingerprint is \w{16}, not \w{16}"):
             tiers.generate(VICTIM)
         assert (
             tokens(tiers.generate(CHATS["no image"])) == reference.answer(CHATS["no image"]).tokens

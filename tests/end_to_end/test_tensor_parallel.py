@@ -134,7 +134,8 @@ def test_ranks_on_one_machine_listen_only_on_loopback(four):
 def test_a_killed_or_frozen_rank_ends_the_group_and_clients_hear_of_it(
     internvl, rank, number, busy, message
 ):
-    with separate_tiers(internvl.original, [], "--tp=2", "--step-timeout=3") as tiers:
+    flags, impatient = ["--tp=2", "--step-timeout=3"], ["--failover-timeout=0"]
+    with separate_tiers(internvl.original, [], *flags, gateway_flags=impatient) as tiers:
         ranks = ranks_of(tiers.decoder)
         if busy:
             stream = tiers.stream(ask("Hi"), max_tokens=1000)
@@ -175,7 +176,7 @@ def test_a_group_across_two_nodes_answers_and_ends_as_one(internvl, monkeypatch)
         started("decoder", internvl.original, *flags, "--node-rank=1") as second,
     ):
         assert_decoder_answers(internvl, first.logged(r"ready on (\S+)")[1])
-        second.popen.terminate()
+        second.popen.send_signal(signal.SIGINT)
         assert first.popen.wait(30) == 1
 
 

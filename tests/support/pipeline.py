@@ -4,9 +4,9 @@ import torch
 
 from tests.support.chats import messages
 from tests.support.ranks import load_rank
+from tilewire.hashing import digest
 from tilewire.model.opening import open_model
 from tilewire.sampling import Sampling
-from tilewire.tiles import digest
 from tilewire_decoder import runner as decoder
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer, Pull

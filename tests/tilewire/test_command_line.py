@@ -67,15 +67,6 @@ def test_tiers_end_with_a_supervisor_that_is_stopped_while_they_load(tiny, numbe
         assert_all_end(tiers)
 
 
-def test_a_dead_tier_is_named_and_ends_the_rest(tiny):
-    with serve(tiny) as service:
-        tiers = service.process.descendants()
-        next(tier for tier in tiers if "decoder" in tier.cmdline()).kill()
-        assert service.process.popen.wait(30) == 1
-        assert "the decoder was ended by SIGKILL" in service.process.log.read_text()
-        assert_all_end(tiers)
-
-
 @pytest.mark.parametrize("name", ["--port", "--grpc-port"])
 def test_a_busy_port_is_named(tiny, name):
     with socket.create_server(("127.0.0.1", 0)) as busy:

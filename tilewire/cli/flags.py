@@ -1,121 +1,44 @@
 """Every flag, defined once. A tier takes those that its settings class has fields for."""
 
 import ipaddress
-import json
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
-
-class _Bytes(click.ParamType):  # type: ignore[type-arg]
-    name = "size"
-
-    def __init__(self, allowed: range | None = None) -> None:
-        self._allowed = allowed
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())
-        if not match:
-            self.fail(f"{value!r} is not a size such as 1048576, 512MiB or 2GB", param, ctx)
-        power = " kmgt".index(match[2] or " ")
-        size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-        if self._allowed and size not in self._allowed:
-            least, most = self._allowed[0], self._allowed[-1]
-            self.fail(f"{value!r} is not from {least:,} to {most:,} bytes", param, ctx)
-        return size
-
-
-class _Addresses(click.ParamType):  # type: ignore[type-arg]
-    name = "host:port"
-
-    def split_envvar_value(self, rv: str) -> list[str]:
-        return rv.replace(",", " ").split()
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if not re.fullmatch(r"unix:.+|[^\s/,]+:\d+", value):
-            self.fail(f"{value!r} is not an address such as 127.0.0.1:50052", param, ctx)
-        return value
-
-
-class _DeviceIds(click.ParamType):  # type: ignore[type-arg]
-    name = "0,1,..."
-
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> tuple[int, ...]:
-        if not re.fullmatch(r"\d+( *, *\d+)*", value.strip()):
-            self.fail(f"{value!r} is not a list of device numbers such as 0 or 2,3", param, ctx)
-        return tuple(map(int, value.split(",")))
-
-
-class _ImageLimit(click.ParamType):  # type: ignore[type-arg]
-    """vLLM's limits by modality. Only the one for images is kept, as no other is served."""
-
-    name = "image=N"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        text = str(value).strip()
-        try:
-            if "=" in text:
-                limits = dict(pair.replace(" ", "").split("=") for pair in text.split(","))
-            else:
-                limits = json.loads(text) if text.startswith("{") else {"image": text}
-            count = limits.get("image", _MAX_IMAGES)
-            count = count.get("count", _MAX_IMAGES) if isinstance(count, dict) else count
-            if not (limits.keys() <= {"image", "video", "audio"} and str(count).isdecimal()):
-                raise ValueError
-        except ValueError:
-            self.fail(f'{value!r} is not a limit such as image=4 or {{"image": 4}}', param, ctx)
-        return int(count)
-
-
-class _Several(click.ParamType):  # type: ignore[type-arg]
-    """Items that commas or spaces separate. The flag may be repeated as well."""
-
-    def __init__(self, name: str, read: Callable[[str], object], example: str) -> None:
-        self.name = name
-        self._read = read
-        self._example = example
-
-    def convert(
-        self, value: str, param: click.Parameter | None, ctx: click.Context | None
-    ) -> list[object]:
-        try:
-            # An empty value is an error too: it must not switch a restriction off in silence.
-            return [self._read(item) for item in re.split(r"[\s,]+", value.strip(", "))]
-        except ValueError:
-            self.fail(f"{value!r} is not a list such as {self._example}", param, ctx)
-
-
-def _joined(_context: object, _option: object, lists: Iterable[list[object]]) -> tuple[object, ...]:
-    return tuple(item for items in lists for item in items)
-
-
-def _host_name(text: str) -> str:
-    name = text.encode("idna").decode().lower().rstrip(".")
-    return name if re.fullmatch(r"[\w.-]+", name) else str(ipaddress.IPv6Address(text))
-
+from tilewire.cli.flag_types import (
+    MAX_IMAGES,
+    Addresses,
+    Bytes,
+    DeviceIds,
+    ImageLimit,
+    Several,
+    api_keys,
+    host_name,
+    joined,
+)
+from tilewire.cli.logs import hide_progress_bars
 
 # What --disable-kernel takes. The warm-up's comparisons in tilewire_kernels have the same names.
 KERNELS = ("norm", "silu_gate", "patches", "rotary", "prefill", "decode", "tile_attention")
 
-_MAX_IMAGES = 64
-_COUNT, _PORT, _SIZE = click.IntRange(1), click.IntRange(0, 65535), _Bytes()
+_COUNT, _PORT, _SIZE = click.IntRange(1), click.IntRange(0, 65535), Bytes()
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_WAIT, _SECONDS = click.FloatRange(0, 86400), click.FloatRange(0, 86400, min_open=True)
 
 # name: (type, default, help)
 _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "host": (str, "127.0.0.1", "The address to listen on."),
     "port": (_PORT, 8000, "The HTTP port; 0 picks a free one."),
     "grpc_port": (_PORT, 50051, "The gRPC port; 0 picks a free one."),
+    "metrics_port": (_PORT, None, "A plain HTTP port for /metrics, /health and /live."),
     "grpc_socket": (Path, None, "A Unix socket to listen on, in place of a port."),
     "encoders": (click.IntRange(0), 1, "How many encoders to start."),
     "decoders": (_COUNT, 1, "How many decoders to start."),
-    "encoder": (_Addresses(), (), "An encoder's address. Repeat it for each."),
-    "decoder": (_Addresses(), (), "A decoder's address. Repeat it for each."),
+    "encoder": (Addresses(), (), "An encoder's address, or dns:NAME:PORT. Repeatable."),
+    "decoder": (Addresses(), (), "A decoder's address, or dns:NAME:PORT. Repeatable."),
     "served_model_name": (str, None, "The model's name in the APIs. By default, MODEL."),
     "max_dynamic_patch": (
         click.IntRange(1, 256),
@@ -123,18 +46,48 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "The most tiles in an image's grid; 1 is the whole image as one tile. "
         "By default, the model's.",
     ),
-    "request_timeout": (
-        click.FloatRange(0, 86400, min_open=True),
-        1800,
-        "Seconds a request may take.",
+    "api_key": (
+        str,
+        (),
+        "A key that clients must send. Repeatable. The variable keeps it out of `ps`.",
     ),
+    "api_key_file": (_FILE, None, "A file with such keys, one on each line."),
+    "ssl_certfile": (_FILE, None, "A PEM certificate chain, for TLS on both APIs."),
+    "ssl_keyfile": (_FILE, None, "Its private key, unless that is in the same file."),
+    "tier_certfile": (
+        _FILE,
+        None,
+        "A PEM certificate for the name tilewire, for TLS between tiers.",
+    ),
+    "tier_keyfile": (_FILE, None, "Its private key, unless that is in the same file."),
+    "tier_ca_certs": (
+        _FILE,
+        None,
+        "The authorities that other tiers' certificates must come from.",
+    ),
+    "otlp_traces_endpoint": (
+        str,
+        None,
+        "Where to send traces over gRPC, such as http://otel:4317.",
+    ),
+    "disable_log_requests": (bool, False, "Log no line for each request."),
+    "request_timeout": (_SECONDS, 1800, "Seconds a request may take."),
+    "failover_timeout": (_WAIT, 60, "Seconds that requests wait for a tier with no ready replica."),
+    "stall_timeout": (
+        click.FloatRange(1, 86400),
+        30,
+        "Seconds after which a silent replica, an unfinished step or a client that does not read "
+        "counts as stalled.",
+    ),
+    "drain_timeout": (_WAIT, 120, "Seconds that work under way gets to finish after SIGTERM."),
+    "max_inflight_bytes": (_SIZE, "1GiB", "The size of all requests that a gateway holds at once."),
     "max_request_bytes": (
-        _Bytes(range(1024, (1 << 30) + 1)),
+        Bytes(range(1024, (1 << 30) + 1)),
         "64MiB",
         "The largest request, with the images that it names by URL.",
     ),
     "max_image_pixels": (_COUNT, 128_000_000, "The most pixels in an image."),
-    "limit_mm_per_prompt": (_ImageLimit(), _MAX_IMAGES, "The most images in a request."),
+    "limit_mm_per_prompt": (ImageLimit(), MAX_IMAGES, "The most images in a request."),
     "max_decoded_bytes": (
         _SIZE,
         "4GiB",
@@ -146,12 +99,12 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "Seconds that fetching a request's image URLs may take.",
     ),
     "allowed_media_domains": (
-        _Several("host,...", _host_name, "example.com,img.example.com"),
+        Several("host,...", host_name, "example.com,img.example.com"),
         (),
         "The only hosts that images are fetched from. By default, any.",
     ),
     "allowed_media_networks": (
-        _Several("cidr,...", ipaddress.ip_network, "10.1.0.0/16,192.168.0.7"),
+        Several("cidr,...", ipaddress.ip_network, "10.1.0.0/16,192.168.0.7"),
         (),
         "Private networks that images may be fetched from. By default, none.",
     ),
@@ -171,12 +124,12 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "A torch device type, such as cpu, cuda or npu. auto prefers an accelerator.",
     ),
     "device_ids": (
-        _DeviceIds(),
+        DeviceIds(),
         None,
         "Which visible GPUs to use, one for each rank here. By default, the first.",
     ),
-    "encoder_devices": (_DeviceIds(), None, "The visible GPUs for encoders, taken in turn."),
-    "decoder_devices": (_DeviceIds(), None, "The visible GPUs for decoders' ranks, taken in turn."),
+    "encoder_devices": (DeviceIds(), None, "The visible GPUs for encoders, taken in turn."),
+    "decoder_devices": (DeviceIds(), None, "The visible GPUs for decoders' ranks, taken in turn."),
     "attention_backend": (
         click.Choice(["auto", "flash-attn", "triton", "reference"], case_sensitive=False),
         "auto",
@@ -204,7 +157,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "dummy gives random weights from the config alone, for benchmarks.",
     ),
     "tensor_parallel_size": (_COUNT, 1, "How many ranks share a decoder's model."),
-    "step_timeout": (click.FloatRange(2), 120, "Seconds a step may take before its decoder exits."),
+    "step_timeout": (click.FloatRange(2), 120, "Seconds a step may take before its replica exits."),
     "nnodes": (_COUNT, 1, "How many machines a decoder's ranks are spread over."),
     "node_rank": (click.IntRange(0), 0, "Which of those machines this is. Number 0 serves."),
     "master_addr": (str, "127.0.0.1", "Where those machines meet: machine 0's address."),
@@ -219,6 +172,12 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         None,
         "Memory for finished tiles' embeddings. By default 2 GiB beside a GPU, else 256 MiB.",
     ),
+    "max_queued_tiles": (
+        _COUNT,
+        None,
+        "Tiles that may wait on an encoder. By default 4096 on a GPU, else 512.",
+    ),
+    "staged_image_timeout": (_SECONDS, 120, "Seconds an encoder keeps an image that nobody pulls."),
     "max_staged_bytes": (_SIZE, "512MiB", "Memory for image files that wait on an encoder."),
     "max_decoding_bytes": (
         _SIZE,
@@ -236,6 +195,11 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "The most tokens in one step. By default 8192 on a GPU, else 512.",
     ),
     "max_num_seqs": (_COUNT, 256, "The most requests in one step."),
+    "max_queued_tokens": (
+        _COUNT,
+        None,
+        "Prompt tokens that may wait on a decoder. By default 1048576 on a GPU, else 131072.",
+    ),
     "max_queued_requests": (_COUNT, 1024, "The most requests in a decoder, running ones included."),
     "kv_cache_memory_bytes": (
         _SIZE,
@@ -253,17 +217,20 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "info",
         "How much to log on stderr.",
     ),
+    "log_format": (click.Choice(["text", "json"]), "text", "json is one object on each line."),
     "image": (
-        click.Path(exists=True, dir_okay=False, path_type=Path),
+        _FILE,
         (),
         "An image file, shown before the prompt. Repeat it for each.",
     ),
     "max_tokens": (_COUNT, None, "The longest answer. By default, what the context has room for."),
 }
+LOG_FLAGS = ["log_level", "log_format"]
 _SHORT_NAMES = {
     "tensor_parallel_size": ["--tp", "-tp"],
     "limit_mm_per_prompt": ["--limit-mm-per-prompt.image"],
 }
+_CALLBACKS = {"log_format": hide_progress_bars, "api_key": api_keys}
 _TORCHRUN_VARIABLES = {"master_addr": ["MASTER_ADDR"], "master_port": ["MASTER_PORT"]}
 # vLLM needs it for InternVL, so people's commands have it. No checkpoint's code is ever run.
 TRUST_REMOTE_CODE = click.Option(
@@ -278,7 +245,7 @@ def flag(name: str, **overrides: Any) -> click.Option:
         "default": default,
         "multiple": default == (),
         "is_flag": kind is bool,
-        "callback": _joined if isinstance(kind, _Several) else None,
+        "callback": joined if isinstance(kind, Several) else _CALLBACKS.get(name),
         "help": text,
         "envvar": [f"TILEWIRE_{name.upper()}", *_TORCHRUN_VARIABLES.get(name, [])],
         "show_default": True,
@@ -296,7 +263,7 @@ def command_line(values: dict[str, Any], names: Iterable[str]) -> list[str]:
     arguments = []
     for name in names:
         value = values.get(name)
-        if isinstance(value, tuple) and isinstance(_FLAGS[name][0], _DeviceIds):
+        if isinstance(value, tuple) and isinstance(_FLAGS[name][0], DeviceIds):
             value = ",".join(map(str, value))
         for one in value if isinstance(value, tuple) else [value]:
             if one is not None and one is not False:

@@ -11,8 +11,9 @@ import click
 
 from tilewire.cli.batch import batch_command
 from tilewire.cli.check import check as check_model
-from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, flag_names
+from tilewire.cli.flags import LOG_FLAGS, TRUST_REMOTE_CODE, flag, flag_names
 from tilewire.cli.process import run_process
+from tilewire.cli.status import status
 from tilewire.cli.supervisor import supervise
 from tilewire.cli.tiers import REPORT_ADDRESSES, SUPERVISED, TIERS
 from tilewire.settings import DecoderSettings, EncoderSettings, GatewaySettings
@@ -26,6 +27,17 @@ _SET_BY_THE_SUPERVISOR = {
     "node_rank",
     "master_addr",
     "master_port",
+    # Its tiers meet on sockets in a private folder.
+    "tier_certfile",
+    "tier_keyfile",
+    "tier_ca_certs",
+}
+_FOR_OTHER_CLIENTS = {
+    "ssl_certfile",
+    "ssl_keyfile",
+    "api_key_file",
+    "disable_log_requests",
+    "drain_timeout",
 }
 _SERVE_FLAGS = [
     name
@@ -79,7 +91,7 @@ def run(**values: Any) -> None:
 
 @main.command(
     params=[
-        *map(flag, [*_SERVE_FLAGS, "log_level"]),
+        *map(flag, [*_SERVE_FLAGS, *LOG_FLAGS]),
         TRUST_REMOTE_CODE,
         SUPERVISED,
         REPORT_ADDRESSES,
@@ -94,10 +106,12 @@ def serve(model: str, report_addresses: bool, **values: Any) -> None:
             print(json.dumps({"grpc": address}), flush=True)
         await asyncio.Future()
 
-    run_process("tilewire", supervise(model, values, until_stopped), values["log_level"])
+    serving = supervise(model, values, until_stopped, serves=True)
+    run_process("tilewire", serving, values["log_level"], values["log_format"])
 
 
-main.add_command(batch_command(_SERVE_FLAGS))
+main.add_command(batch_command([name for name in _SERVE_FLAGS if name not in _FOR_OTHER_CLIENTS]))
+main.add_command(status)
 
 
 @main.command(params=[flag("lora"), TRUST_REMOTE_CODE])

@@ -8,17 +8,21 @@ import sys
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
+from tilewire.cli.logs import start_logging
 from tilewire.errors import RequestError, StartupError
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run_process(
-    name: str, main: Coroutine[Any, Any, None], log_level: str, *, status_if_stopped: int = 0
+    name: str,
+    main: Coroutine[Any, Any, None],
+    log_level: str,
+    log_format: str = "text",
+    *,
+    status_if_stopped: int = 0,
 ) -> NoReturn:
-    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
-    for package in ("", "_gateway", "_encoder", "_decoder", "_kernels"):
-        logging.getLogger(f"tilewire{package}").setLevel(log_level.upper())
+    start_logging(name, log_level, log_format)
 
     async def live() -> NoReturn:
         task = asyncio.create_task(main)
@@ -34,7 +38,10 @@ def run_process(
         except asyncio.CancelledError:
             status = status_if_stopped
         except (StartupError, RequestError) as error:
-            print(f"{name}: error: {error}", file=sys.stderr)
+            if log_format == "json":
+                logging.error("%s", error)
+            else:
+                print(f"{name}: error: {error}", file=sys.stderr)
         except BrokenPipeError:
             status = 128 + signal.SIGPIPE
         except Exception:

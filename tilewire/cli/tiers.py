@@ -6,16 +6,23 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, flag_names
+from tilewire.cli.flags import LOG_FLAGS, TRUST_REMOTE_CODE, flag, flag_names
 from tilewire.cli.process import run_process
 from tilewire.cli.watchdog import watch_group
-from tilewire.settings import DecoderSettings, EncoderSettings, GatewaySettings, RankPlace
+from tilewire.serving.tracing import exporting_traces
+from tilewire.settings import (
+    DecoderSettings,
+    EncoderSettings,
+    GatewaySettings,
+    RankPlace,
+    TierSettings,
+)
 
 _ORPHAN_GRACE_SECONDS = 5
 
@@ -34,25 +41,41 @@ def keep_torch_out() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
-def _encoder(log_level: str, **values: Any) -> None:
+def _run_tier(
+    tier: str, name: str, settings: TierSettings, main: Awaitable[None], logs: dict[str, Any]
+) -> None:
+    async def traced() -> None:
+        with exporting_traces(tier, settings.otlp_traces_endpoint):
+            await main
+
+    run_process(name, traced(), **logs)
+
+
+def _take_log_flags(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: values.pop(name) for name in LOG_FLAGS}
+
+
+def _encoder(**values: Any) -> None:
     _share_the_cores()
     from tilewire_encoder.server import serve
 
-    run_process("encoder", serve(EncoderSettings(**values)), log_level)
+    logs, settings = _take_log_flags(values), EncoderSettings(**values)
+    _run_tier("encoder", "encoder", settings, serve(settings), logs)
 
 
-def _decoder(log_level: str, as_rank: tuple[int, int, str, Path] | None, **values: Any) -> None:
+def _decoder(as_rank: tuple[int, int, str, Path] | None, **values: Any) -> None:
+    logs, settings = _take_log_flags(values), DecoderSettings(**values)
     if as_rank is None:
-        run_process("decoder", watch_group(values, log_level), log_level)
+        run_process("decoder", watch_group(settings, logs), **logs)
     _share_the_cores()
     from tilewire_decoder.server import serve
 
     place = RankPlace(*as_rank)
-    name = f"decoder rank {place.rank}" if values["tensor_parallel_size"] > 1 else "decoder"
-    run_process(name, serve(DecoderSettings(**values), place), log_level)
+    name = f"decoder rank {place.rank}" if settings.tensor_parallel_size > 1 else "decoder"
+    _run_tier("decoder", name, settings, serve(settings, place), logs)
 
 
-def _gateway(log_level: str, report_addresses: bool, **values: Any) -> None:
+def _gateway(report_addresses: bool, **values: Any) -> None:
     keep_torch_out()
     from tilewire_gateway.server import serve
 
@@ -60,13 +83,14 @@ def _gateway(log_level: str, report_addresses: bool, **values: Any) -> None:
         if report_addresses:
             print(json.dumps({"http": http, "grpc": grpc}), flush=True)
 
-    run_process("gateway", serve(GatewaySettings(**values), on_ready), log_level)
+    logs, settings = _take_log_flags(values), GatewaySettings(**values)
+    _run_tier("gateway", "gateway", settings, serve(settings, on_ready), logs)
 
 
 def _end_with_the_supervisor() -> None:
     """It holds the other end of stdin, which closes however it ends."""
     os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGHUP)
     time.sleep(_ORPHAN_GRACE_SECONDS)
     os._exit(1)
 
@@ -79,7 +103,7 @@ def _follow_the_supervisor(_context: object, _option: object, supervised: bool) 
 def _tier(
     name: str, text: str, main: Callable[..., None], settings: type, *hidden: click.Option
 ) -> click.Command:
-    flags = [flag(key, required=key == "decoder") for key in [*flag_names(settings), "log_level"]]
+    flags = [flag(key, required=key == "decoder") for key in [*flag_names(settings), *LOG_FLAGS]]
     params = [click.Argument(["model"]), *flags, TRUST_REMOTE_CODE, SUPERVISED, *hidden]
     return click.Command(name, callback=main, params=params, help=text)
 

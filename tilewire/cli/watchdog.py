@@ -15,11 +15,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from tilewire.cli.children import how_it_ended, spawn, stop, until_one_ends
-from tilewire.cli.flags import command_line, flag_names
+from tilewire.cli.children import drain, how_it_ended, spawn, stop
+from tilewire.cli.flags import LOG_FLAGS, command_line, flag_names
 from tilewire.errors import StartupError
 from tilewire.model.opening import open_model
 from tilewire.progress import START_SECONDS, Progress
+from tilewire.serving.lifetime import until_one_ends, until_sigterm
 from tilewire.settings import DecoderSettings
 from tilewire.sharding import plan_shards
 
@@ -29,16 +30,15 @@ _POLL_SECONDS, _REPORT_SECONDS = 0.1, 30
 _TORCHRUN = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
 
 
-async def watch_group(values: dict[str, Any], log_level: str) -> None:
-    settings = DecoderSettings(**values)
+async def watch_group(settings: DecoderSettings, logging_flags: dict[str, Any]) -> None:
     opened = await asyncio.to_thread(
         open_model, settings.model, settings.load_format, settings.lora
     )
     size, places = _places(settings)
     plan_shards(opened.description.language, size)  # refuses a size that cannot work
     flags = command_line(
-        values | {"tensor_parallel_size": size, "log_level": log_level},
-        [*flag_names(DecoderSettings), "log_level"],
+        vars(settings) | logging_flags | {"tensor_parallel_size": size},
+        [*flag_names(DecoderSettings), *LOG_FLAGS],
     )
 
     ranks: dict[int, Process] = {}
@@ -70,9 +70,11 @@ async def watch_group(values: dict[str, Any], log_level: str) -> None:
                     "decoder", str(opened.folder.absolute()), *flags, *own, environment=environment
                 )
             deaths = (_death(rank, child, progress[rank]) for rank, child in ranks.items())
+            stall = asyncio.create_task(_stall(progress, settings.step_timeout))
             await until_one_ends(
-                _report_slow_start(progress), _stall(progress, settings.step_timeout), *deaths
+                until_sigterm(), _report_slow_start(progress), asyncio.shield(stall), *deaths
             )
+            await until_one_ends(stall, drain([*ranks.values()], settings.drain_timeout))
         finally:
             await stop(ranks.values(), gently=False)  # a frozen rank heeds nothing gentler
 

@@ -5,13 +5,13 @@ from typing import Literal
 
 from tilewire.errors import StartupError
 from tilewire.floats import EXPONENTS
+from tilewire.hashing import digest
 from tilewire.internal.v1.replica_pb2 import Fingerprints
 from tilewire.model.adapter import Adapter, LowRank
 from tilewire.model.description import Description
 from tilewire.model.files import read_optional_json
 from tilewire.model.shards import StoredTensor, list_tensors, refuse_pickles
 from tilewire.model.tensors import Sources, language_sources, vision_sources
-from tilewire.tiles import digest
 
 Part = Literal["vision", "language"]
 
@@ -99,7 +99,7 @@ def _find_shards(folder: Path) -> list[Path]:
     refuse_pickles(folder, "*model*")
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     names = set(read_optional_json(index).get("weight_map", {}).values())
-    shards = [folder / name for name in sorted(names - {single.name})]
+    shards = [folder / name for name in sorted(names)]
     if single.exists() and single.name not in names:
         if any(shard.exists() for shard in shards):
             raise StartupError(
@@ -109,7 +109,7 @@ def _find_shards(folder: Path) -> list[Path]:
         return [single]
     if not names and any(folder.glob("model-*.safetensors")):
         raise StartupError(f"{index} is missing; download it again")
-    return [folder / name for name in sorted(names)] or [single]
+    return shards or [single]
 
 
 def _list_shards(folder: Path) -> list[StoredTensor]:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tilewire.tiles import Tiling, digest
+from tilewire.hashing import digest
+from tilewire.tiles import Tiling
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from tilewire.errors import StartupError
+from tilewire.hashing import digest
 from tilewire.model.files import refuse_lfs_pointer
-from tilewire.tiles import digest
 
 _SAMPLES, _SAMPLE_BYTES, _TAIL_ROWS = 8, 4096, 16
 _PIECE_BYTES = 16 << 20

@@ -1,73 +1,158 @@
-"""The replicas of another tier, as seen from this one."""
+"""One replica of another tier, as seen from this one."""
 
 import asyncio
+import enum
 import logging
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import grpc
 
-from tilewire.internal.v1.replica_pb2 import DescribeRequest, DescribeResponse
+from tilewire.errors import PeerLostError, Reason, RequestError
+from tilewire.internal.v1.replica_pb2 import DescribeRequest, DescribeResponse, Fingerprints
 from tilewire.internal.v1.replica_pb2_grpc import ReplicaServiceStub
-from tilewire.serving.rpc import CHANNEL_OPTIONS
+from tilewire.serving.status import error_from
 
 logger = logging.getLogger(__name__)
 
-PROTOCOL_VERSION = 1
-_DESCRIBE_SECONDS, _RECONNECT_SECONDS = 10.0, 2.0
-_POLL_SECONDS, _POLL_SECONDS_WHILE_DOWN = 1.0, 0.1
+PROTOCOL_VERSION = 2
+ANSWER_LOAD = 128  # a running answer burdens a decoder like so many queued prompt tokens
+_FULL_SECONDS = 0.1
+_PARTS = {"encoder": ("description", "vision"), "decoder": ("description", "vision", "language")}
+
+
+class State(enum.Enum):
+    READY = "ready"
+    DRAINING = "draining"
+    STALLED = "stalled"
+    DOWN = "down"
+    MISMATCHED = "mismatched"
 
 
 class Replica:
-    def __init__(self, address: str, tier: str, description_fingerprint: str) -> None:
+    def __init__(
+        self,
+        address: str,
+        tier: str,
+        channel: grpc.aio.Channel,
+        expected: Fingerprints,
+        stall_seconds: float,
+    ) -> None:
+        """Parts of `expected` that are empty fit any replica, until somebody fills them in."""
         self.address = address
-        self.channel = grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self.tier = tier
+        self.channel = channel
         self.info = DescribeResponse()
-        self.problem: str | None = "has not answered yet"
-        self._tier = tier
-        self._description_fingerprint = description_fingerprint
+        self.state, self.problem = State.DOWN, "has not been asked yet"
+        self.was_asked = False
+        self._own_load = self._others_load = 0
+        self._was_reported = False
+        self._expected = expected
+        self._stall_seconds = stall_seconds
+        self._calls: set[grpc.aio.Call] = set()
+        self._refusal: tuple[float, str] = 0, ""
 
-    async def refresh(self, patient: bool = False) -> None:
-        """`patient` waits out the pause between attempts to connect."""
-        timeout = _RECONNECT_SECONDS if patient else _DESCRIBE_SECONDS
+    @property
+    def id(self) -> str:
+        return self.info.replica_id
+
+    @property
+    def load(self) -> int:
+        """Tiles or tokens. Our own share is current, the rest as old as the last report."""
+        return self._others_load + self._own_load
+
+    @property
+    def refusal(self) -> RequestError | None:
+        """If it was full a moment ago. Asking again so soon would only add to its work."""
+        until, message = self._refusal
+        return RequestError(Reason.OVERLOADED, message) if time.monotonic() < until else None
+
+    async def refresh(self) -> None:
+        stub, own_load = ReplicaServiceStub(self.channel), self._own_load
         try:
-            stub = ReplicaServiceStub(self.channel)
-            self.info = await stub.Describe(
-                DescribeRequest(), timeout=timeout, wait_for_ready=patient
-            )
-        except grpc.RpcError:
-            problem = "does not answer" if self.info.replica_id else self.problem
+            self.info = await stub.Describe(DescribeRequest(), timeout=self._stall_seconds)
+        except grpc.RpcError as error:
+            self._become(State.DOWN, f"does not answer ({_cause(error)})")
+            self.abandon_calls()
         else:
-            problem = self._misfit()
-        if problem and problem != self.problem:
-            logger.warning("the %s at %s %s", self._tier, self.address, problem)
-        self.problem = problem
+            decoder = self.info.decoder
+            load = decoder.queued_tokens + ANSWER_LOAD * decoder.requests
+            self._others_load = max(0, load + self.info.encoder.staged_tiles - own_load)
+            self.judge()
+        self.was_asked = True
 
-    async def watch(self) -> None:
-        while True:
-            await self.refresh()
-            await asyncio.sleep(_POLL_SECONDS_WHILE_DOWN if self.problem else _POLL_SECONDS)
+    def judge(self) -> None:
+        """By its last report."""
+        if misfit := self._misfit():
+            self._become(State.MISMATCHED, misfit)
+        elif self.info.stalled:
+            self._become(State.STALLED, "has been in one step for longer than its --stall-timeout")
+        elif self.info.draining:
+            self._become(State.DRAINING, "is draining")
+        else:
+            self._become(State.READY, "")
+
+    @contextmanager
+    def calling(self, call: grpc.aio.Call) -> Iterator[None]:
+        """Ends the call with the block. Its failures become RequestErrors, and are remembered."""
+        self._calls.add(call)
+        try:
+            yield
+        except grpc.RpcError as failure:
+            error = error_from(failure, self.tier)
+            if isinstance(error, PeerLostError):
+                self._become(State.DOWN, f"does not answer ({_cause(failure)})")
+            elif error.reason is Reason.OVERLOADED:
+                self._refusal = time.monotonic() + _FULL_SECONDS, str(error)
+            elif error.reason is Reason.UNAVAILABLE and self.state is State.READY:
+                # It has begun to drain, most likely. Its next report decides.
+                self.state, self.problem = State.DRAINING, "has just refused a call"
+            raise error from None
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if call in self._calls or (task and task.cancelling()):
+                raise
+            raise PeerLostError(f"the {self.tier} stalled or was lost; try again") from None
+        finally:
+            self._calls.discard(call)
+            call.cancel()
+
+    @contextmanager
+    def loaded_with(self, amount: int) -> Iterator[None]:
+        self._own_load += amount
+        try:
+            yield
+        finally:
+            self._own_load -= amount
+
+    def abandon_calls(self) -> None:
+        while self._calls:
+            self._calls.pop().cancel()
+
+    def _become(self, state: State, problem: str) -> None:
+        if state is not self.state and (problem or self._was_reported):
+            level = logging.INFO if state in (State.READY, State.DRAINING) else logging.WARNING
+            logger.log(level, "the %s at %s %s", self.tier, self.address, problem or "is back")
+            self._was_reported = True
+        self.state, self.problem = state, problem
 
     def _misfit(self) -> str | None:
         if self.info.protocol_version != PROTOCOL_VERSION:
             return f"speaks protocol {self.info.protocol_version}, not {PROTOCOL_VERSION}"
-        if (tier := self.info.WhichOneof("state")) != self._tier:
+        if (tier := self.info.WhichOneof("state")) != self.tier:
             return f"is of the {tier} tier"
-        if (theirs := self.info.fingerprints.description) != self._description_fingerprint:
-            return f"serves another model ({theirs}, not {self._description_fingerprint})"
+        for part in _PARTS[self.tier]:
+            ours, theirs = getattr(self._expected, part), getattr(self.info.fingerprints, part)
+            if ours and theirs != ours:
+                return (
+                    f"serves another model (its {part} fingerprint is {theirs}, not {ours}; give "
+                    "every tier the same MODEL, --lora and --load-format)"
+                )
         return None
 
 
-@asynccontextmanager
-async def watch_replicas(
-    addresses: Sequence[str], tier: str, description_fingerprint: str
-) -> AsyncIterator[list[Replica]]:
-    """Keeps each replica's `info` and `problem` current within the block."""
-    replicas = [Replica(address, tier, description_fingerprint) for address in addresses]
-    watches = [asyncio.create_task(replica.watch()) for replica in replicas]
-    try:
-        yield replicas
-    finally:
-        for watch, replica in zip(watches, replicas, strict=True):
-            watch.cancel()
-            await replica.channel.close()
+def _cause(error: grpc.RpcError) -> str:
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return "silent for longer than --stall-timeout"
+    return (error.details() or "").rpartition("last error: ")[2][:200]

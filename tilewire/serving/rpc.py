@@ -7,13 +7,22 @@ from contextlib import asynccontextmanager
 import grpc
 
 from tilewire.errors import StartupError
+from tilewire.serving.tls import TIER_NAME, Identity
 
 try:
     from tilewire.serving import standard
 except ModuleNotFoundError:  # a GPU image without a network must still be able to serve
     standard = None  # type: ignore[assignment]
 
-__all__ = ["CHANNEL_OPTIONS", "MAX_REQUEST_BYTES", "grpc_server", "host_and_port", "standard"]
+__all__ = [
+    "CHANNEL_OPTIONS",
+    "DECODED_HEADER",
+    "MAX_REQUEST_BYTES",
+    "grpc_server",
+    "host_and_port",
+    "standard",
+    "tier_channel",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +51,7 @@ CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.enable_http_proxy", 0),  # a proxy set for downloads must not carry the tiers' traffic
 ]
+DECODED_HEADER = "tilewire-decoded"
 _STOP_GRACE_SECONDS = 1.0
 
 SetServing = Callable[[bool], Awaitable[None]]
@@ -51,11 +61,19 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def tier_channel(address: str, identity: Identity | None) -> grpc.aio.Channel:
+    if identity is None:
+        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", TIER_NAME)]
+    return grpc.aio.secure_channel(address, identity.for_channel(), options)
+
+
 @asynccontextmanager
 async def grpc_server(
     address: str,
     add_services: Callable[[grpc.aio.Server], None],
     names: list[str],
+    identity: Identity | None,
     max_request_bytes: int | None = None,
 ) -> AsyncIterator[tuple[int, SetServing]]:
     """Serves within the block. Yields the port, and a switch for health, which starts off."""
@@ -71,7 +89,10 @@ async def grpc_server(
             await services.set_serving(serving)
 
     try:
-        port = server.add_insecure_port(address)
+        if identity:
+            port = server.add_secure_port(address, identity.for_server())
+        else:
+            port = server.add_insecure_port(address)
     except RuntimeError as error:
         raise StartupError(
             f"cannot listen on {address} for gRPC; if it is taken, choose another --grpc-port"

@@ -31,4 +31,8 @@ def rich_trailers(error: RequestError, message: str) -> list[tuple[str, str | by
     rich.details.add().Pack(
         error_details_pb2.ErrorInfo(reason=error.reason.name, domain="tilewire")
     )
+    if error.retry_after:
+        rich.details.add().Pack(
+            error_details_pb2.RetryInfo(retry_delay={"seconds": error.retry_after})
+        )
     return list(rpc_status.to_status(rich).trailing_metadata)

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import grpc
 
-from tilewire.errors import Reason, RequestError
+from tilewire.errors import PeerLostError, Reason, RequestError
+from tilewire.serving import tracing
 from tilewire.serving.rpc import standard
 
 logger = logging.getLogger(__name__)
@@ -20,10 +21,12 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _MAX_MESSAGE_BYTES = 1500
 REASON_TRAILER = "tilewire-reason"
 
-_REASONS_OF_BARE_CODES = {
-    grpc.StatusCode.UNAVAILABLE: Reason.UNAVAILABLE,
-    grpc.StatusCode.CANCELLED: Reason.UNAVAILABLE,
-    grpc.StatusCode.DEADLINE_EXCEEDED: Reason.TIMEOUT,
+# What gRPC itself reports when a connection breaks or a server stops in mid-call.
+_LOST = {
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.UNKNOWN,
 }
 
 
@@ -37,16 +40,41 @@ def as_request_error(error: Exception, tier: str) -> RequestError:
     )
 
 
+def headers_of(context: Context) -> dict[str, str]:
+    metadata: Any = context.invocation_metadata() or ()
+    return {name: value for name, value in metadata if isinstance(value, str)}
+
+
 @asynccontextmanager
 async def errors_as_status(context: Context, tier: str) -> AsyncIterator[None]:
     """For the serving side of a call."""
-    try:
-        yield
-    except Exception as caught:
-        error = as_request_error(caught, tier)
-        message = str(error).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-        rich = standard.rich_trailers(error, message) if standard else []
-        await context.abort(error.code, message, ((REASON_TRAILER, error.reason.name), *rich))
+    own_id = tracing.adopt(headers_of(context))
+    with suppress(grpc.aio.InternalError):  # a write that found the caller gone
+        try:
+            yield
+        except grpc.aio.InternalError:
+            raise
+        except Exception as caught:
+            error = as_request_error(caught, tier)
+            message = str(error).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+            trailers = standard.rich_trailers(error, message) if standard else []
+            trailers += [(REASON_TRAILER, error.reason.name), (tracing.ID_HEADER, own_id)]
+            if error.retry_after:
+                trailers.append(("retry-after", str(error.retry_after)))
+            await context.abort(error.code, message, tuple(trailers))
+
+
+def error_from(failure: grpc.RpcError, peer: str) -> RequestError:
+    trailers: Any = failure.trailing_metadata() or ()
+    if reason := dict(iter(trailers)).get(REASON_TRAILER):
+        return RequestError(
+            Reason.__members__.get(reason, Reason.INTERNAL), failure.details() or ""
+        )
+    message = f"the {peer} did not answer ({failure.details()}); try again"
+    if failure.code() in _LOST:
+        return PeerLostError(message)
+    timed_out = failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+    return RequestError(Reason.TIMEOUT if timed_out else Reason.INTERNAL, message)
 
 
 @contextmanager
@@ -54,11 +82,5 @@ def status_as_errors(peer: str) -> Iterator[None]:
     """For the calling side."""
     try:
         yield
-    except grpc.RpcError as error:
-        trailers: Any = error.trailing_metadata() or ()
-        if reason := dict(iter(trailers)).get(REASON_TRAILER):
-            raise RequestError(Reason[reason], error.details() or "") from None
-        raise RequestError(
-            _REASONS_OF_BARE_CODES.get(error.code(), Reason.INTERNAL),
-            f"the {peer} did not answer ({error.details()}); try again",
-        ) from None
+    except grpc.RpcError as failure:
+        raise error_from(failure, peer) from None

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewire.hashing import digest
 from tilewire.sampling import Sampling
-from tilewire.tiles import digest
 
 PENDING = -1  # stands for a token from when its step is scheduled until that step is committed
 
@@ -36,6 +36,7 @@ class Request:
         salt: bytes = b"",
         generated: Sequence[int] = (),
         vocabulary: int | None = None,
+        probation: int = 0,
     ) -> None:
         self.tokens = [*prompt, *generated]
         self.prompt_length = len(prompt)
@@ -43,10 +44,12 @@ class Request:
         self.vocabulary = vocabulary  # ids from here on only pad the model's table
         self.tiles = tiles  # in prompt order
         self.grammar: Any = None
+        self.probation = probation  # tokens still to be computed in steps of its own
 
         self.has_left = False
-        self.arrival = 0
-        self.has_yielded = False  # to a younger request; only once, so that it cannot starve
+        self.has_begun = False
+        self.turn = 0, 0  # its place in every order; the second number breaks ties
+        self.has_yielded = False  # to a later request; only once, so that it cannot starve
         self.cached_tokens: int | None = None
 
         self.blocks: list[int] = []  # empty unless it is running
@@ -64,6 +67,10 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
 
     @property
     def runnable(self) -> int:

@@ -3,8 +3,9 @@
 The next step may be asked for before this one is committed, but no more than that one.
 
 A request is queued, holding no blocks, or running, holding blocks for all its known tokens.
-Nothing can deadlock, because the oldest request may take blocks and buffer room from any younger
-one that only waits, and whatever does not wait makes progress.
+Each gets its turn on arrival, and keeps it. Nothing can deadlock, because the request with the
+first turn may take blocks and buffer room from any other that only waits, and whatever does not
+wait makes progress.
 """
 
 from bisect import insort
@@ -13,12 +14,14 @@ from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
+from tilewire.turns import turn_of
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
 from tilewire_decoder.scheduling.request import PENDING, Request
 from tilewire_decoder.scheduling.step import Chunk, Step
 
-_ARRIVAL = attrgetter("arrival")
+_TURN = attrgetter("turn")
+_SOLO_STEPS = 4  # in a row, before the other requests get one
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,23 +44,30 @@ class Scheduler:
         self._max_tokens = max_tokens
         self._max_sequences = max_sequences
         self._arrivals = count()
-        # All three are oldest first.
-        self._requests: dict[Request, None] = {}
+        self._tokens_done = self._solo_steps = 0
+        # All three are in the order of their turns.
+        self._requests: list[Request] = []
         self._queued: list[Request] = []
         self._running: list[Request] = []
 
     def __len__(self) -> int:
         return len(self._requests)
 
+    @property
+    def prompts(self) -> list[Request]:
+        """The requests that have more to compute than their next token."""
+        return [request for request in self._requests if request.uncomputed > 1]
+
     def add(self, request: Request) -> None:
-        request.arrival = next(self._arrivals)
-        self._requests[request] = None
-        self._enqueue(request)
+        self._find_prefix(request)
+        request.turn = turn_of(self._tokens_done, request.uncomputed), next(self._arrivals)
+        insort(self._requests, request, key=_TURN)
+        insort(self._queued, request, key=_TURN)
 
     def remove(self, request: Request) -> None:
         """Frees all that it holds. Safe during a step, since only later steps reuse its blocks."""
-        if request in self._requests:
-            del self._requests[request]
+        if not request.has_left:
+            self._requests.remove(request)
             request.has_left = True
             (self._running if request.blocks else self._queued).remove(request)
             self._release(request)
@@ -65,13 +75,21 @@ class Scheduler:
     def next_step(self) -> Step:
         """Empty when every request waits for tiles."""
         self._grow_running()
-        active = [request for request in self._running if request.runnable]
+        active = [
+            request for request in self._running if request.runnable and not request.probation
+        ]
         self._admit(active)
         while self._reserve_room():
             self._admit(active)
 
+        suspect = next((r for r in self._running if r.probation and r.runnable), None)
+        if suspect and (self._solo_steps < _SOLO_STEPS or not active):
+            active, self._solo_steps = [suspect], self._solo_steps + 1
+        else:
+            self._solo_steps = 0
+
         # Decodes go first, so that a long prompt never stalls answers under way.
-        active.sort(key=lambda request: len(request.tokens) - request.computed > 1)
+        active.sort(key=lambda request: (request.uncomputed > 1, request.turn))
         chunks, budget = [], self._max_tokens
         for request in active[: self._max_sequences]:
             if budget:
@@ -79,6 +97,7 @@ class Scheduler:
                 budget -= chunks[-1].end - chunks[-1].start
         for chunk in chunks:
             self._advance(chunk)
+        self._tokens_done += self._max_tokens - budget
         return chunks
 
     def commit(self, step: Step, tokens: Sequence[int | None]) -> list[Output]:
@@ -93,6 +112,8 @@ class Scheduler:
             if token is None:
                 continue
             request.tokens[chunk.end : chunk.end + 1] = [token]
+            if request.probation:
+                request.probation -= 1
             stopped = token in request.sampling.stop_token_ids
             outputs.append(Output(request, token, stopped, chunk.is_last))
             if stopped or chunk.is_last:
@@ -116,15 +137,22 @@ class Scheduler:
                     self._preempt(next(self._idlers(request), self._running[-1]), request)
 
     def _admit(self, active: list[Request]) -> None:
-        """Starts queued requests, oldest first, while the step has budget and the pool blocks."""
-        budget = self._max_tokens - sum(request.runnable for request in active)
+        """Starts queued requests in turn, while the step has budget and the pool blocks."""
+        if not self._queued or len(active) >= self._max_sequences:
+            return
+        # Prompts under way use up budget only for those whose turn comes after theirs.
+        prompts = sorted((r for r in active if r.uncomputed > 1), key=_TURN, reverse=True)
+        budget = self._max_tokens - (len(active) - len(prompts))
         for request in [request for request in self._queued if request.can_start]:
+            while prompts and prompts[-1].turn < request.turn:
+                budget -= prompts.pop().runnable
             if budget <= 0 or len(active) >= self._max_sequences:
                 return
             if self._make_way(request):
                 self._start(request)
-                active.append(request)
-                budget -= request.runnable
+                if not request.probation:
+                    active.append(request)
+                    budget -= request.runnable
             elif request.can_start:  # so it lacks blocks, and nobody may overtake it
                 return
 
@@ -147,10 +175,10 @@ class Scheduler:
         if request.cached_tokens is None:
             request.cached_tokens = min(request.computed, request.prompt_length)
         self._queued.remove(request)
-        insort(self._running, request, key=_ARRIVAL)
+        insort(self._running, request, key=_TURN)
 
     def _reserve_room(self) -> bool:
-        """Strictly oldest first: half-delivered requests must not fill the buffer together.
+        """Strictly in turn: half-delivered requests must not fill the buffer together.
 
         Stops with True at a request that the prefix cache has made ready to start.
         """
@@ -164,28 +192,25 @@ class Scheduler:
             while not self.buffer.reserve(request):
                 holders = (r for r in reversed(self._queued) if r.reserved > r.consumed)
                 holder = next(holders, request)
-                if holder.arrival <= request.arrival:
+                if holder.turn <= request.turn:
                     return False
                 self.buffer.abandon(holder)
         return False
 
     def _idlers(self, claimant: Request) -> Iterator[Request]:
-        """Running requests that only wait for tiles and must give way, youngest first."""
+        """Running requests that only wait for tiles and must give way, last turn first."""
         for request in reversed(self._running):
             waits = not request.runnable and request.computed < len(request.tokens)
-            if waits and (request.arrival > claimant.arrival or not request.has_yielded):
+            if waits and (request.turn > claimant.turn or not request.has_yielded):
                 yield request
 
     def _preempt(self, victim: Request, claimant: Request) -> None:
         self.preemptions += 1
-        victim.has_yielded |= victim.arrival < claimant.arrival
+        victim.has_yielded |= victim.turn < claimant.turn
         self._running.remove(victim)
         self._release(victim)
-        self._enqueue(victim)
-
-    def _enqueue(self, request: Request) -> None:
-        insort(self._queued, request, key=_ARRIVAL)
-        self._find_prefix(request)
+        insort(self._queued, victim, key=_TURN)
+        self._find_prefix(victim)
 
     def _find_prefix(self, request: Request) -> list[int]:
         """Moves a queued request to the end of what is cached now, short of its last token."""

@@ -27,33 +27,35 @@ from tilewire.internal.v1 import replica_pb2 as tilewire_dot_internal_dot_v1_dot
 from tilewire.v1 import inference_pb2 as tilewire_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tilewire/internal/v1/decoder.proto\x12\x14tilewire.internal.v1\x1a\"tilewire/internal/v1/encoder.proto\x1a\"tilewire/internal/v1/replica.proto\x1a\x1btilewire/v1/inference.proto\"\xb1\x01\n\x0fGenerateRequest\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.tilewire.internal.v1.StartH\x00\x12\x32\n\x08reassign\x18\x02 \x01(\x0b\x32\x1e.tilewire.internal.v1.ReassignH\x00\x12\x34\n\tspellings\x18\x03 \x01(\x0b\x32\x1f.tilewire.internal.v1.SpellingsH\x00\x42\x06\n\x04kind\"\xa5\x02\n\x05Start\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\r\x12\x1b\n\x13generated_token_ids\x18\x03 \x03(\r\x12)\n\x05spans\x18\x04 \x03(\x0b\x32\x1a.tilewire.internal.v1.Span\x12-\n\x08sampling\x18\x05 \x01(\x0b\x32\x1b.tilewire.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x06 \x01(\x0c\x12\x38\n\x0c\x66ingerprints\x18\x07 \x01(\x0b\x32\".tilewire.internal.v1.Fingerprints\x12\x12\n\nvocabulary\x18\x08 \x01(\r\x12\x15\n\rspellings_key\x18\t \x01(\x0c\"\x1b\n\tSpellings\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\"\xdb\x01\n\x04Span\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x30\n\x08modality\x18\x03 \x01(\x0e\x32\x1e.tilewire.internal.v1.Modality\x12(\n\x04grid\x18\x04 \x01(\x0b\x32\x1a.tilewire.internal.v1.Grid\x12\r\n\x05image\x18\x05 \x01(\r\x12\x11\n\timage_key\x18\x06 \x01(\x0c\x12\x12\n\nfirst_tile\x18\x07 \x01(\r\x12\x12\n\ntile_count\x18\x08 \x01(\r\x12\x0f\n\x07\x65ncoder\x18\t \x01(\t\"*\n\x08Reassign\x12\r\n\x05image\x18\x01 \x01(\r\x12\x0f\n\x07\x65ncoder\x18\x02 \x01(\t\"\xc0\x01\n\x10GenerateResponse\x12.\n\x06tokens\x18\x01 \x01(\x0b\x32\x1c.tilewire.internal.v1.TokensH\x00\x12\x35\n\nneed_tiles\x18\x02 \x01(\x0b\x32\x1f.tilewire.internal.v1.NeedTilesH\x00\x12=\n\x0eneed_spellings\x18\x03 \x01(\x0b\x32#.tilewire.internal.v1.NeedSpellingsH\x00\x42\x06\n\x04kind\"\x92\x01\n\x06Tokens\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x30\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x19.tilewire.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.tilewire.v1.TokenLogprobs\"\x0f\n\rNeedSpellings\"7\n\tNeedTiles\x12\r\n\x05image\x18\x01 \x01(\r\x12\x1b\n\x13unreachable_encoder\x18\x02 \x01(\t*8\n\x08Modality\x12\x18\n\x14MODALITY_UNSPECIFIED\x10\x00\x12\x12\n\x0eMODALITY_IMAGE\x10\x01\x32o\n\x0e\x44\x65\x63oderService\x12]\n\x08Generate\x12%.tilewire.internal.v1.GenerateRequest\x1a&.tilewire.internal.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tilewire/internal/v1/decoder.proto\x12\x14tilewire.internal.v1\x1a\"tilewire/internal/v1/encoder.proto\x1a\"tilewire/internal/v1/replica.proto\x1a\x1btilewire/v1/inference.proto\"\xe1\x01\n\x0fGenerateRequest\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.tilewire.internal.v1.StartH\x00\x12\x34\n\x08reassign\x18\x02 \x01(\x0b\x32 .tilewire.internal.v1.AssignmentH\x00\x12\x34\n\tspellings\x18\x03 \x01(\x0b\x32\x1f.tilewire.internal.v1.SpellingsH\x00\x12,\n\x05noted\x18\x04 \x01(\x0b\x32\x1b.tilewire.internal.v1.AloneH\x00\x42\x06\n\x04kind\"\xed\x02\n\x05Start\x12\x35\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32 .tilewire.internal.v1.Assignment\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\r\x12\x1b\n\x13generated_token_ids\x18\x03 \x03(\r\x12)\n\x05spans\x18\x04 \x03(\x0b\x32\x1a.tilewire.internal.v1.Span\x12-\n\x08sampling\x18\x05 \x01(\x0b\x32\x1b.tilewire.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x06 \x01(\x0c\x12\x38\n\x0c\x66ingerprints\x18\x07 \x01(\x0b\x32\".tilewire.internal.v1.Fingerprints\x12\x12\n\nvocabulary\x18\x08 \x01(\r\x12\x15\n\rspellings_key\x18\t \x01(\x0c\x12\x10\n\x08\x61\x64mitted\x18\n \x01(\x08\x12\x11\n\tprobation\x18\x0b \x01(\r\"\x1b\n\tSpellings\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\"\xca\x01\n\x04Span\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x30\n\x08modality\x18\x03 \x01(\x0e\x32\x1e.tilewire.internal.v1.Modality\x12(\n\x04grid\x18\x04 \x01(\x0b\x32\x1a.tilewire.internal.v1.Grid\x12\r\n\x05image\x18\x05 \x01(\r\x12\x11\n\timage_key\x18\x06 \x01(\x0c\x12\x12\n\nfirst_tile\x18\x07 \x01(\r\x12\x12\n\ntile_count\x18\x08 \x01(\r\"-\n\nAssignment\x12\r\n\x05image\x18\x01 \x01(\r\x12\x10\n\x08\x65ncoders\x18\x02 \x03(\t\"\x17\n\x05\x41lone\x12\x0e\n\x06\x62\x65gins\x18\x01 \x01(\x08\"\xee\x01\n\x10GenerateResponse\x12.\n\x06tokens\x18\x01 \x01(\x0b\x32\x1c.tilewire.internal.v1.TokensH\x00\x12\x35\n\nneed_tiles\x18\x02 \x01(\x0b\x32\x1f.tilewire.internal.v1.NeedTilesH\x00\x12=\n\x0eneed_spellings\x18\x03 \x01(\x0b\x32#.tilewire.internal.v1.NeedSpellingsH\x00\x12,\n\x05\x61lone\x18\x04 \x01(\x0b\x32\x1b.tilewire.internal.v1.AloneH\x00\x42\x06\n\x04kind\"\x92\x01\n\x06Tokens\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x30\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x19.tilewire.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.tilewire.v1.TokenLogprobs\"\x0f\n\rNeedSpellings\"7\n\tNeedTiles\x12\r\n\x05image\x18\x01 \x01(\r\x12\x1b\n\x13unreachable_encoder\x18\x02 \x01(\t*8\n\x08Modality\x12\x18\n\x14MODALITY_UNSPECIFIED\x10\x00\x12\x12\n\x0eMODALITY_IMAGE\x10\x01\x32o\n\x0e\x44\x65\x63oderService\x12]\n\x08Generate\x12%.tilewire.internal.v1.GenerateRequest\x1a&.tilewire.internal.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tilewire.internal.v1.decoder_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MODALITY']._serialized_start=1350
-  _globals['_MODALITY']._serialized_end=1406
+  _globals['_MODALITY']._serialized_start=1527
+  _globals['_MODALITY']._serialized_end=1583
   _globals['_GENERATEREQUEST']._serialized_start=162
-  _globals['_GENERATEREQUEST']._serialized_end=339
-  _globals['_START']._serialized_start=342
-  _globals['_START']._serialized_end=635
-  _globals['_SPELLINGS']._serialized_start=637
-  _globals['_SPELLINGS']._serialized_end=664
-  _globals['_SPAN']._serialized_start=667
-  _globals['_SPAN']._serialized_end=886
-  _globals['_REASSIGN']._serialized_start=888
-  _globals['_REASSIGN']._serialized_end=930
-  _globals['_GENERATERESPONSE']._serialized_start=933
-  _globals['_GENERATERESPONSE']._serialized_end=1125
-  _globals['_TOKENS']._serialized_start=1128
-  _globals['_TOKENS']._serialized_end=1274
-  _globals['_NEEDSPELLINGS']._serialized_start=1276
-  _globals['_NEEDSPELLINGS']._serialized_end=1291
-  _globals['_NEEDTILES']._serialized_start=1293
-  _globals['_NEEDTILES']._serialized_end=1348
-  _globals['_DECODERSERVICE']._serialized_start=1408
-  _globals['_DECODERSERVICE']._serialized_end=1519
+  _globals['_GENERATEREQUEST']._serialized_end=387
+  _globals['_START']._serialized_start=390
+  _globals['_START']._serialized_end=755
+  _globals['_SPELLINGS']._serialized_start=757
+  _globals['_SPELLINGS']._serialized_end=784
+  _globals['_SPAN']._serialized_start=787
+  _globals['_SPAN']._serialized_end=989
+  _globals['_ASSIGNMENT']._serialized_start=991
+  _globals['_ASSIGNMENT']._serialized_end=1036
+  _globals['_ALONE']._serialized_start=1038
+  _globals['_ALONE']._serialized_end=1061
+  _globals['_GENERATERESPONSE']._serialized_start=1064
+  _globals['_GENERATERESPONSE']._serialized_end=1302
+  _globals['_TOKENS']._serialized_start=1305
+  _globals['_TOKENS']._serialized_end=1451
+  _globals['_NEEDSPELLINGS']._serialized_start=1453
+  _globals['_NEEDSPELLINGS']._serialized_end=1468
+  _globals['_NEEDTILES']._serialized_start=1470
+  _globals['_NEEDTILES']._serialized_end=1525
+  _globals['_DECODERSERVICE']._serialized_start=1585
+  _globals['_DECODERSERVICE']._serialized_end=1696
 # @@protoc_insertion_point(module_scope)

@@ -51,30 +51,36 @@ class GenerateRequest(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     REASSIGN_FIELD_NUMBER: _builtins.int
     SPELLINGS_FIELD_NUMBER: _builtins.int
+    NOTED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def start(self) -> Global___Start:
         """First, and only once."""
 
     @_builtins.property
-    def reassign(self) -> Global___Reassign:
+    def reassign(self) -> Global___Assignment:
         """In reply to NeedTiles."""
 
     @_builtins.property
     def spellings(self) -> Global___Spellings:
         """In reply to NeedSpellings."""
 
+    @_builtins.property
+    def noted(self) -> Global___Alone:
+        """In reply to Alone, once the gateway has taken note."""
+
     def __init__(
         self,
         *,
         start: Global___Start | None = ...,
-        reassign: Global___Reassign | None = ...,
+        reassign: Global___Assignment | None = ...,
         spellings: Global___Spellings | None = ...,
+        noted: Global___Alone | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reassign", b"reassign", "spellings", b"spellings", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "noted", b"noted", "reassign", b"reassign", "spellings", b"spellings", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reassign", b"reassign", "spellings", b"spellings", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "noted", b"noted", "reassign", b"reassign", "spellings", b"spellings", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "reassign", "spellings"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "reassign", "spellings", "noted"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -86,7 +92,7 @@ class Start(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     GENERATED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
@@ -95,14 +101,22 @@ class Start(_message.Message):
     FINGERPRINTS_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
     SPELLINGS_KEY_FIELD_NUMBER: _builtins.int
-    request_id: _builtins.str
-    """For logs."""
+    ADMITTED_FIELD_NUMBER: _builtins.int
+    PROBATION_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.bytes
     """The root of the prefix cache's keys."""
     vocabulary: _builtins.int
     """How many ids the tokenizer has. The rows that pad the model's table beyond are never sampled."""
     spellings_key: _builtins.bytes
     """With structured outputs: a hash of the gateway's Spellings, by which a decoder keeps them."""
+    admitted: _builtins.bool
+    """The request was accepted before, here or elsewhere, so it may pass the queue's bounds."""
+    probation: _builtins.int
+    """It was in a decoder that was lost. So many of its next tokens are computed in steps of its own."""
+    @_builtins.property
+    def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]:
+        """Who holds the tiles, for each image in turn."""
+
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The whole prompt, with a placeholder for each row of embeddings."""
@@ -126,7 +140,7 @@ class Start(_message.Message):
     def __init__(
         self,
         *,
-        request_id: _builtins.str = ...,
+        assignments: _abc.Iterable[Global___Assignment] | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         generated_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         spans: _abc.Iterable[Global___Span] | None = ...,
@@ -135,10 +149,12 @@ class Start(_message.Message):
         fingerprints: _replica_pb2.Fingerprints | None = ...,
         vocabulary: _builtins.int = ...,
         spellings_key: _builtins.bytes = ...,
+        admitted: _builtins.bool = ...,
+        probation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprints", b"fingerprints", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "fingerprints", b"fingerprints", "generated_token_ids", b"generated_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "spans", b"spans", "spellings_key", b"spellings_key", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "assignments", b"assignments", "cache_salt", b"cache_salt", "fingerprints", b"fingerprints", "generated_token_ids", b"generated_token_ids", "probation", b"probation", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "spans", b"spans", "spellings_key", b"spellings_key", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -182,7 +198,6 @@ class Span(_message.Message):
     IMAGE_KEY_FIELD_NUMBER: _builtins.int
     FIRST_TILE_FIELD_NUMBER: _builtins.int
     TILE_COUNT_FIELD_NUMBER: _builtins.int
-    ENCODER_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     """Index of the first placeholder in the prompt. Rotary positions are the decoder's to derive."""
     rows: _builtins.int
@@ -197,8 +212,6 @@ class Span(_message.Message):
     """The span's first tile. A tile is the tower's unit of work, and may be a whole image."""
     tile_count: _builtins.int
     """How many tiles follow one another in the span."""
-    encoder: _builtins.str
-    """The replica id of the encoder that holds the image. It is not an address."""
     @_builtins.property
     def grid(self) -> _encoder_pb2.Grid:
         """The whole image's grid."""
@@ -214,41 +227,64 @@ class Span(_message.Message):
         image_key: _builtins.bytes = ...,
         first_tile: _builtins.int = ...,
         tile_count: _builtins.int = ...,
-        encoder: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "first_tile", b"first_tile", "grid", b"grid", "image", b"image", "image_key", b"image_key", "modality", b"modality", "offset", b"offset", "rows", b"rows", "tile_count", b"tile_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_tile", b"first_tile", "grid", b"grid", "image", b"image", "image_key", b"image_key", "modality", b"modality", "offset", b"offset", "rows", b"rows", "tile_count", b"tile_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Span: _TypeAlias = Span  # noqa: Y015
 
 @_typing.final
-class Reassign(_message.Message):
-    """The tiles asked for are staged again."""
+class Assignment(_message.Message):
+    """Where an image's tiles are to be pulled from."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGE_FIELD_NUMBER: _builtins.int
-    ENCODER_FIELD_NUMBER: _builtins.int
+    ENCODERS_FIELD_NUMBER: _builtins.int
     image: _builtins.int
-    """As in NeedTiles."""
-    encoder: _builtins.str
-    """The replica id of the encoder that now holds them."""
+    """As in the spans."""
+    @_builtins.property
+    def encoders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A replica id for each tile. It is not an address."""
+
     def __init__(
         self,
         *,
         image: _builtins.int = ...,
-        encoder: _builtins.str = ...,
+        encoders: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "image", b"image"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoders", b"encoders", "image", b"image"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Reassign: _TypeAlias = Reassign  # noqa: Y015
+Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
+
+@_typing.final
+class Alone(_message.Message):
+    """Brackets each step of a request on probation. A decoder lost in between was lost to that request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BEGINS_FIELD_NUMBER: _builtins.int
+    begins: _builtins.bool
+    """True before the step, false after it."""
+    def __init__(
+        self,
+        *,
+        begins: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begins", b"begins"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Alone: _TypeAlias = Alone  # noqa: Y015
 
 @_typing.final
 class GenerateResponse(_message.Message):
@@ -259,6 +295,7 @@ class GenerateResponse(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     NEED_TILES_FIELD_NUMBER: _builtins.int
     NEED_SPELLINGS_FIELD_NUMBER: _builtins.int
+    ALONE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> Global___Tokens:
         """More of the answer."""
@@ -271,18 +308,23 @@ class GenerateResponse(_message.Message):
     def need_spellings(self) -> Global___NeedSpellings:
         """The decoder has not met Start's spellings_key before."""
 
+    @_builtins.property
+    def alone(self) -> Global___Alone:
+        """The decoder takes no step until the gateway has replied."""
+
     def __init__(
         self,
         *,
         tokens: Global___Tokens | None = ...,
         need_tiles: Global___NeedTiles | None = ...,
         need_spellings: Global___NeedSpellings | None = ...,
+        alone: Global___Alone | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "need_spellings", b"need_spellings", "need_tiles", b"need_tiles", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "kind", b"kind", "need_spellings", b"need_spellings", "need_tiles", b"need_tiles", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "need_spellings", b"need_spellings", "need_tiles", b"need_tiles", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "kind", b"kind", "need_spellings", b"need_spellings", "need_tiles", b"need_tiles", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["tokens", "need_tiles", "need_spellings"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["tokens", "need_tiles", "need_spellings", "alone"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -47,7 +47,7 @@ class DecoderServiceServicer(object):
     """
 
     def Generate(self, request_iterator, context):
-        """One answer. The gateway sends Start, then replies to each NeedTiles and NeedSpellings.
+        """One answer. The gateway sends Start, then replies to each NeedTiles, NeedSpellings and Alone.
         Ending the call frees all that the request holds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -34,7 +34,7 @@ class DecoderServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DecoderServiceAsyncStub: ...
     Generate: _grpc.StreamStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]
-    """One answer. The gateway sends Start, then replies to each NeedTiles and NeedSpellings.
+    """One answer. The gateway sends Start, then replies to each NeedTiles, NeedSpellings and Alone.
     Ending the call frees all that the request holds.
     """
 
@@ -44,7 +44,7 @@ class DecoderServiceAsyncStub(DecoderServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.StreamStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]  # type: ignore[assignment]
-    """One answer. The gateway sends Start, then replies to each NeedTiles and NeedSpellings.
+    """One answer. The gateway sends Start, then replies to each NeedTiles, NeedSpellings and Alone.
     Ending the call frees all that the request holds.
     """
 
@@ -57,7 +57,7 @@ class DecoderServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_decoder_pb2.GenerateRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decoder_pb2.GenerateResponse], _abc.AsyncIterator[_decoder_pb2.GenerateResponse]]:
-        """One answer. The gateway sends Start, then replies to each NeedTiles and NeedSpellings.
+        """One answer. The gateway sends Start, then replies to each NeedTiles, NeedSpellings and Alone.
         Ending the call frees all that the request holds.
         """
 

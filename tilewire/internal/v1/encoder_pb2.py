@@ -24,25 +24,25 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tilewire/internal/v1/encoder.proto\x12\x14tilewire.internal.v1\"3\n\x04Grid\x12\x0c\n\x04time\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\"\xa0\x01\n\x0cStageRequest\x12\x11\n\timage_key\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x19\n\x11max_dynamic_patch\x18\x03 \x01(\r\x12(\n\x04grid\x18\x04 \x01(\x0b\x32\x1a.tilewire.internal.v1.Grid\x12\x1a\n\x12vision_fingerprint\x18\x05 \x01(\t\x12\x0e\n\x06pixels\x18\x06 \x01(\x04\"\x0f\n\rStageResponse\"H\n\x0bPullRequest\x12\x11\n\timage_key\x18\x01 \x01(\x0c\x12\x12\n\nfirst_tile\x18\x02 \x01(\r\x12\x12\n\ntile_count\x18\x03 \x01(\r\"\x9c\x01\n\x0cPullResponse\x12\x0c\n\x04tile\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12*\n\x05\x64type\x18\x04 \x01(\x0e\x32\x1b.tilewire.internal.v1.Dtype\x12\x1a\n\x12vision_fingerprint\x18\x05 \x01(\t\x12\x0e\n\x04\x64\x61ta\x18\x06 \x01(\x0cH\x00\x42\t\n\x07payload*X\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT32\x10\x01\x12\x12\n\x0e\x44TYPE_BFLOAT16\x10\x02\x12\x11\n\rDTYPE_FLOAT16\x10\x03\x32\xb5\x01\n\x0e\x45ncoderService\x12R\n\x05Stage\x12\".tilewire.internal.v1.StageRequest\x1a#.tilewire.internal.v1.StageResponse0\x01\x12O\n\x04Pull\x12!.tilewire.internal.v1.PullRequest\x1a\".tilewire.internal.v1.PullResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tilewire/internal/v1/encoder.proto\x12\x14tilewire.internal.v1\"3\n\x04Grid\x12\x0c\n\x04time\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\"\x82\x02\n\x0cStageRequest\x12\x11\n\timage_key\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x19\n\x11max_dynamic_patch\x18\x03 \x01(\r\x12(\n\x04grid\x18\x04 \x01(\x0b\x32\x1a.tilewire.internal.v1.Grid\x12\x1a\n\x12vision_fingerprint\x18\x05 \x01(\t\x12\x0e\n\x06pixels\x18\x06 \x01(\x04\x12\x12\n\nfirst_tile\x18\x07 \x01(\r\x12\x12\n\ntile_count\x18\x08 \x01(\r\x12\x15\n\rrequest_tiles\x18\t \x01(\r\x12\x10\n\x08\x61\x64mitted\x18\n \x01(\x08\x12\x0f\n\x07suspect\x18\x0b \x01(\x08\"\x1e\n\rStageResponse\x12\r\n\x05\x61lone\x18\x01 \x01(\x08\"]\n\x0bPullRequest\x12\x11\n\timage_key\x18\x01 \x01(\x0c\x12\x12\n\nfirst_tile\x18\x02 \x01(\r\x12\x12\n\ntile_count\x18\x03 \x01(\r\x12\x13\n\x0btiles_ahead\x18\x04 \x01(\r\"\x9c\x01\n\x0cPullResponse\x12\x0c\n\x04tile\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12*\n\x05\x64type\x18\x04 \x01(\x0e\x32\x1b.tilewire.internal.v1.Dtype\x12\x1a\n\x12vision_fingerprint\x18\x05 \x01(\t\x12\x0e\n\x04\x64\x61ta\x18\x06 \x01(\x0cH\x00\x42\t\n\x07payload*X\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT32\x10\x01\x12\x12\n\x0e\x44TYPE_BFLOAT16\x10\x02\x12\x11\n\rDTYPE_FLOAT16\x10\x03\x32\xb5\x01\n\x0e\x45ncoderService\x12R\n\x05Stage\x12\".tilewire.internal.v1.StageRequest\x1a#.tilewire.internal.v1.StageResponse0\x01\x12O\n\x04Pull\x12!.tilewire.internal.v1.PullRequest\x1a\".tilewire.internal.v1.PullResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tilewire.internal.v1.encoder_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DTYPE']._serialized_start=526
-  _globals['_DTYPE']._serialized_end=614
+  _globals['_DTYPE']._serialized_start=660
+  _globals['_DTYPE']._serialized_end=748
   _globals['_GRID']._serialized_start=60
   _globals['_GRID']._serialized_end=111
   _globals['_STAGEREQUEST']._serialized_start=114
-  _globals['_STAGEREQUEST']._serialized_end=274
-  _globals['_STAGERESPONSE']._serialized_start=276
-  _globals['_STAGERESPONSE']._serialized_end=291
-  _globals['_PULLREQUEST']._serialized_start=293
-  _globals['_PULLREQUEST']._serialized_end=365
-  _globals['_PULLRESPONSE']._serialized_start=368
-  _globals['_PULLRESPONSE']._serialized_end=524
-  _globals['_ENCODERSERVICE']._serialized_start=617
-  _globals['_ENCODERSERVICE']._serialized_end=798
+  _globals['_STAGEREQUEST']._serialized_end=372
+  _globals['_STAGERESPONSE']._serialized_start=374
+  _globals['_STAGERESPONSE']._serialized_end=404
+  _globals['_PULLREQUEST']._serialized_start=406
+  _globals['_PULLREQUEST']._serialized_end=499
+  _globals['_PULLRESPONSE']._serialized_start=502
+  _globals['_PULLRESPONSE']._serialized_end=658
+  _globals['_ENCODERSERVICE']._serialized_start=751
+  _globals['_ENCODERSERVICE']._serialized_end=932
 # @@protoc_insertion_point(module_scope)

@@ -87,6 +87,11 @@ class StageRequest(_message.Message):
     GRID_FIELD_NUMBER: _builtins.int
     VISION_FINGERPRINT_FIELD_NUMBER: _builtins.int
     PIXELS_FIELD_NUMBER: _builtins.int
+    FIRST_TILE_FIELD_NUMBER: _builtins.int
+    TILE_COUNT_FIELD_NUMBER: _builtins.int
+    REQUEST_TILES_FIELD_NUMBER: _builtins.int
+    ADMITTED_FIELD_NUMBER: _builtins.int
+    SUSPECT_FIELD_NUMBER: _builtins.int
     image_key: _builtins.bytes
     """Hash of the bytes, the grid, the preprocessing version, the vision fingerprint and the salt."""
     data: _builtins.bytes
@@ -97,6 +102,16 @@ class StageRequest(_message.Message):
     """The fingerprint inside the key. An encoder with other weights refuses."""
     pixels: _builtins.int
     """Width times height, from the header. It tells what decoding will cost in memory."""
+    first_tile: _builtins.int
+    """The first of the tiles that this encoder is to expect pulls for."""
+    tile_count: _builtins.int
+    """How many."""
+    request_tiles: _builtins.int
+    """The tiles of all the request's images. No request counts for more than half of a queue."""
+    admitted: _builtins.bool
+    """The request was accepted before, so it may pass the queue's bound."""
+    suspect: _builtins.bool
+    """It was in an encoder that was lost, so it is first decoded with no other image beside it."""
     @_builtins.property
     def grid(self) -> Global___Grid:
         """The grid planned from the header. The decoded pixels must lead to the same."""
@@ -110,10 +125,15 @@ class StageRequest(_message.Message):
         grid: Global___Grid | None = ...,
         vision_fingerprint: _builtins.str = ...,
         pixels: _builtins.int = ...,
+        first_tile: _builtins.int = ...,
+        tile_count: _builtins.int = ...,
+        request_tiles: _builtins.int = ...,
+        admitted: _builtins.bool = ...,
+        suspect: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grid", b"grid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "grid", b"grid", "image_key", b"image_key", "max_dynamic_patch", b"max_dynamic_patch", "pixels", b"pixels", "vision_fingerprint", b"vision_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "data", b"data", "first_tile", b"first_tile", "grid", b"grid", "image_key", b"image_key", "max_dynamic_patch", b"max_dynamic_patch", "pixels", b"pixels", "request_tiles", b"request_tiles", "suspect", b"suspect", "tile_count", b"tile_count", "vision_fingerprint", b"vision_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -121,16 +141,21 @@ Global___StageRequest: _TypeAlias = StageRequest  # noqa: Y015
 
 @_typing.final
 class StageResponse(_message.Message):
-    """The image is staged."""
+    """How far the staging is."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    ALONE_FIELD_NUMBER: _builtins.int
+    alone: _builtins.bool
+    """A suspect's decode begins. In the last reply this is false, and the image is staged."""
     def __init__(
         self,
+        *,
+        alone: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,22 +170,26 @@ class PullRequest(_message.Message):
     IMAGE_KEY_FIELD_NUMBER: _builtins.int
     FIRST_TILE_FIELD_NUMBER: _builtins.int
     TILE_COUNT_FIELD_NUMBER: _builtins.int
+    TILES_AHEAD_FIELD_NUMBER: _builtins.int
     image_key: _builtins.bytes
     """As staged."""
     first_tile: _builtins.int
     """The first tile wanted, from 0."""
     tile_count: _builtins.int
     """How many."""
+    tiles_ahead: _builtins.int
+    """Tiles that the same request needs before these. They set the pull's place in the queue."""
     def __init__(
         self,
         *,
         image_key: _builtins.bytes = ...,
         first_tile: _builtins.int = ...,
         tile_count: _builtins.int = ...,
+        tiles_ahead: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_tile", b"first_tile", "image_key", b"image_key", "tile_count", b"tile_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_tile", b"first_tile", "image_key", b"image_key", "tile_count", b"tile_count", "tiles_ahead", b"tiles_ahead"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

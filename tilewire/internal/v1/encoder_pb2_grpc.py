@@ -53,7 +53,8 @@ class EncoderServiceServicer(object):
 
     def Stage(self, request, context):
         """Holds an image for as long as the call stays open, so none is ever orphaned.
-        Replies once, when the image can be pulled. Nothing is decoded before a pull needs it.
+        Replies when the image can be pulled. Only a suspect is decoded before a pull needs it.
+        The encoder ends the call once nobody has pulled the image for long.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,6 +63,7 @@ class EncoderServiceServicer(object):
     def Pull(self, request, context):
         """Streams a range of tiles in order, each as it is done. NOT_FOUND if the image is not staged.
         A tile's encode is cancelled when the last call that waits for it ends.
+        The headers come early, with the key "tilewire-decoded", once the image has been decoded.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

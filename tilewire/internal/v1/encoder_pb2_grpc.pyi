@@ -35,11 +35,13 @@ class EncoderServiceStub:
     def __new__(cls, channel: _aio.Channel) -> EncoderServiceAsyncStub: ...
     Stage: _grpc.UnaryStreamMultiCallable[_encoder_pb2.StageRequest, _encoder_pb2.StageResponse]
     """Holds an image for as long as the call stays open, so none is ever orphaned.
-    Replies once, when the image can be pulled. Nothing is decoded before a pull needs it.
+    Replies when the image can be pulled. Only a suspect is decoded before a pull needs it.
+    The encoder ends the call once nobody has pulled the image for long.
     """
     Pull: _grpc.UnaryStreamMultiCallable[_encoder_pb2.PullRequest, _encoder_pb2.PullResponse]
     """Streams a range of tiles in order, each as it is done. NOT_FOUND if the image is not staged.
     A tile's encode is cancelled when the last call that waits for it ends.
+    The headers come early, with the key "tilewire-decoded", once the image has been decoded.
     """
 
 @_typing.type_check_only
@@ -49,11 +51,13 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Stage: _aio.UnaryStreamMultiCallable[_encoder_pb2.StageRequest, _encoder_pb2.StageResponse]  # type: ignore[assignment]
     """Holds an image for as long as the call stays open, so none is ever orphaned.
-    Replies once, when the image can be pulled. Nothing is decoded before a pull needs it.
+    Replies when the image can be pulled. Only a suspect is decoded before a pull needs it.
+    The encoder ends the call once nobody has pulled the image for long.
     """
     Pull: _aio.UnaryStreamMultiCallable[_encoder_pb2.PullRequest, _encoder_pb2.PullResponse]  # type: ignore[assignment]
     """Streams a range of tiles in order, each as it is done. NOT_FOUND if the image is not staged.
     A tile's encode is cancelled when the last call that waits for it ends.
+    The headers come early, with the key "tilewire-decoded", once the image has been decoded.
     """
 
 class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -66,7 +70,8 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_encoder_pb2.StageResponse], _abc.AsyncIterator[_encoder_pb2.StageResponse]]:
         """Holds an image for as long as the call stays open, so none is ever orphaned.
-        Replies once, when the image can be pulled. Nothing is decoded before a pull needs it.
+        Replies when the image can be pulled. Only a suspect is decoded before a pull needs it.
+        The encoder ends the call once nobody has pulled the image for long.
         """
 
     @_abc_1.abstractmethod
@@ -77,6 +82,7 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_encoder_pb2.PullResponse], _abc.AsyncIterator[_encoder_pb2.PullResponse]]:
         """Streams a range of tiles in order, each as it is done. NOT_FOUND if the image is not staged.
         A tile's encode is cancelled when the last call that waits for it ends.
+        The headers come early, with the key "tilewire-decoded", once the image has been decoded.
         """
 
 def add_EncoderServiceServicer_to_server(servicer: EncoderServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -24,23 +24,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tilewire/internal/v1/replica.proto\x12\x14tilewire.internal.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xf1\x01\n\x10\x44\x65scribeResponse\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x12\n\nreplica_id\x18\x02 \x01(\t\x12\x38\n\x0c\x66ingerprints\x18\x03 \x01(\x0b\x32\".tilewire.internal.v1.Fingerprints\x12\x35\n\x07\x65ncoder\x18\x04 \x01(\x0b\x32\".tilewire.internal.v1.EncoderStateH\x00\x12\x35\n\x07\x64\x65\x63oder\x18\x05 \x01(\x0b\x32\".tilewire.internal.v1.DecoderStateH\x00\x42\x07\n\x05state\"E\n\x0c\x46ingerprints\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12\x0e\n\x06vision\x18\x02 \x01(\t\x12\x10\n\x08language\x18\x03 \x01(\t\"h\n\x0c\x45ncoderState\x12\x14\n\x0cstaged_bytes\x18\x01 \x01(\x04\x12\x15\n\rpending_tiles\x18\x02 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x03 \x01(\x04\x12\x15\n\rencoded_tiles\x18\x04 \x01(\x04\"x\n\x0c\x44\x65\x63oderState\x12\x15\n\rmax_model_len\x18\x01 \x01(\r\x12\x10\n\x08requests\x18\x02 \x01(\r\x12\x13\n\x0bused_blocks\x18\x03 \x01(\r\x12\x15\n\rreserved_rows\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x32k\n\x0eReplicaService\x12Y\n\x08\x44\x65scribe\x12%.tilewire.internal.v1.DescribeRequest\x1a&.tilewire.internal.v1.DescribeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tilewire/internal/v1/replica.proto\x12\x14tilewire.internal.v1\"\x13\n\x11GetMetricsRequest\"\"\n\x12GetMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\"\x94\x02\n\x10\x44\x65scribeResponse\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x12\n\nreplica_id\x18\x02 \x01(\t\x12\x38\n\x0c\x66ingerprints\x18\x03 \x01(\x0b\x32\".tilewire.internal.v1.Fingerprints\x12\x35\n\x07\x65ncoder\x18\x04 \x01(\x0b\x32\".tilewire.internal.v1.EncoderStateH\x00\x12\x35\n\x07\x64\x65\x63oder\x18\x05 \x01(\x0b\x32\".tilewire.internal.v1.DecoderStateH\x00\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x0f\n\x07stalled\x18\x07 \x01(\x08\x42\x07\n\x05state\"E\n\x0c\x46ingerprints\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12\x0e\n\x06vision\x18\x02 \x01(\t\x12\x10\n\x08language\x18\x03 \x01(\t\"\x98\x01\n\x0c\x45ncoderState\x12\x14\n\x0cstaged_bytes\x18\x01 \x01(\x04\x12\x15\n\rpending_tiles\x18\x02 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x03 \x01(\x04\x12\x15\n\rencoded_tiles\x18\x04 \x01(\x04\x12\x14\n\x0cstaged_tiles\x18\x05 \x01(\r\x12\x18\n\x10max_queued_tiles\x18\x06 \x01(\r\"\xb1\x01\n\x0c\x44\x65\x63oderState\x12\x15\n\rmax_model_len\x18\x01 \x01(\r\x12\x10\n\x08requests\x18\x02 \x01(\r\x12\x13\n\x0bused_blocks\x18\x03 \x01(\r\x12\x15\n\rreserved_rows\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\x15\n\rqueued_tokens\x18\x06 \x01(\x04\x12\x0e\n\x06\x62locks\x18\x07 \x01(\r\x12\x10\n\x08\x65ncoders\x18\x08 \x03(\t2\xcc\x01\n\x0eReplicaService\x12Y\n\x08\x44\x65scribe\x12%.tilewire.internal.v1.DescribeRequest\x1a&.tilewire.internal.v1.DescribeResponse\x12_\n\nGetMetrics\x12\'.tilewire.internal.v1.GetMetricsRequest\x1a(.tilewire.internal.v1.GetMetricsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tilewire.internal.v1.replica_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DESCRIBEREQUEST']._serialized_start=60
-  _globals['_DESCRIBEREQUEST']._serialized_end=77
-  _globals['_DESCRIBERESPONSE']._serialized_start=80
-  _globals['_DESCRIBERESPONSE']._serialized_end=321
-  _globals['_FINGERPRINTS']._serialized_start=323
-  _globals['_FINGERPRINTS']._serialized_end=392
-  _globals['_ENCODERSTATE']._serialized_start=394
-  _globals['_ENCODERSTATE']._serialized_end=498
-  _globals['_DECODERSTATE']._serialized_start=500
-  _globals['_DECODERSTATE']._serialized_end=620
-  _globals['_REPLICASERVICE']._serialized_start=622
-  _globals['_REPLICASERVICE']._serialized_end=729
+  _globals['_GETMETRICSREQUEST']._serialized_start=60
+  _globals['_GETMETRICSREQUEST']._serialized_end=79
+  _globals['_GETMETRICSRESPONSE']._serialized_start=81
+  _globals['_GETMETRICSRESPONSE']._serialized_end=115
+  _globals['_DESCRIBEREQUEST']._serialized_start=117
+  _globals['_DESCRIBEREQUEST']._serialized_end=134
+  _globals['_DESCRIBERESPONSE']._serialized_start=137
+  _globals['_DESCRIBERESPONSE']._serialized_end=413
+  _globals['_FINGERPRINTS']._serialized_start=415
+  _globals['_FINGERPRINTS']._serialized_end=484
+  _globals['_ENCODERSTATE']._serialized_start=487
+  _globals['_ENCODERSTATE']._serialized_end=639
+  _globals['_DECODERSTATE']._serialized_start=642
+  _globals['_DECODERSTATE']._serialized_end=819
+  _globals['_REPLICASERVICE']._serialized_start=822
+  _globals['_REPLICASERVICE']._serialized_end=1026
 # @@protoc_insertion_point(module_scope)

@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -15,6 +17,45 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+@_typing.final
+class GetMetricsRequest(_message.Message):
+    """Asks a replica for its metrics."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetMetricsRequest: _TypeAlias = GetMetricsRequest  # noqa: Y015
+
+@_typing.final
+class GetMetricsResponse(_message.Message):
+    """A replica's metrics."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """In Prometheus's text format."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetMetricsResponse: _TypeAlias = GetMetricsResponse  # noqa: Y015
 
 @_typing.final
 class DescribeRequest(_message.Message):
@@ -44,10 +85,16 @@ class DescribeResponse(_message.Message):
     FINGERPRINTS_FIELD_NUMBER: _builtins.int
     ENCODER_FIELD_NUMBER: _builtins.int
     DECODER_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    STALLED_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """Tiers work together only at the same version."""
     replica_id: _builtins.str
     """Random, and new at every start. Spans name encoders by it."""
+    draining: _builtins.bool
+    """It ends what it has begun, and takes nothing new."""
+    stalled: _builtins.bool
+    """A step has been under way for longer than its --stall-timeout."""
     @_builtins.property
     def fingerprints(self) -> Global___Fingerprints:
         """The model that the replica was started with."""
@@ -68,10 +115,12 @@ class DescribeResponse(_message.Message):
         fingerprints: Global___Fingerprints | None = ...,
         encoder: Global___EncoderState | None = ...,
         decoder: Global___DecoderState | None = ...,
+        draining: _builtins.bool = ...,
+        stalled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decoder", b"decoder", "encoder", b"encoder", "fingerprints", b"fingerprints", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoder", b"decoder", "encoder", b"encoder", "fingerprints", b"fingerprints", "protocol_version", b"protocol_version", "replica_id", b"replica_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoder", b"decoder", "draining", b"draining", "encoder", b"encoder", "fingerprints", b"fingerprints", "protocol_version", b"protocol_version", "replica_id", b"replica_id", "stalled", b"stalled", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_state: _TypeAlias = _typing.Literal["encoder", "decoder"]  # noqa: Y015
     _WhichOneofArgType_state: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
@@ -119,6 +168,8 @@ class EncoderState(_message.Message):
     PENDING_TILES_FIELD_NUMBER: _builtins.int
     CACHED_BYTES_FIELD_NUMBER: _builtins.int
     ENCODED_TILES_FIELD_NUMBER: _builtins.int
+    STAGED_TILES_FIELD_NUMBER: _builtins.int
+    MAX_QUEUED_TILES_FIELD_NUMBER: _builtins.int
     staged_bytes: _builtins.int
     """Bytes of image files staged now."""
     pending_tiles: _builtins.int
@@ -127,6 +178,10 @@ class EncoderState(_message.Message):
     """Bytes of cached embeddings."""
     encoded_tiles: _builtins.int
     """Tiles that have passed through the tower since the start."""
+    staged_tiles: _builtins.int
+    """Tiles of the staged images that were not in the cache."""
+    max_queued_tiles: _builtins.int
+    """The bound on those."""
     def __init__(
         self,
         *,
@@ -134,10 +189,12 @@ class EncoderState(_message.Message):
         pending_tiles: _builtins.int = ...,
         cached_bytes: _builtins.int = ...,
         encoded_tiles: _builtins.int = ...,
+        staged_tiles: _builtins.int = ...,
+        max_queued_tiles: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_bytes", b"cached_bytes", "encoded_tiles", b"encoded_tiles", "pending_tiles", b"pending_tiles", "staged_bytes", b"staged_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_bytes", b"cached_bytes", "encoded_tiles", b"encoded_tiles", "max_queued_tiles", b"max_queued_tiles", "pending_tiles", b"pending_tiles", "staged_bytes", b"staged_bytes", "staged_tiles", b"staged_tiles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -154,6 +211,9 @@ class DecoderState(_message.Message):
     USED_BLOCKS_FIELD_NUMBER: _builtins.int
     RESERVED_ROWS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    ENCODERS_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     """The most tokens in a prompt and its answer together."""
     requests: _builtins.int
@@ -164,6 +224,14 @@ class DecoderState(_message.Message):
     """Rows of the embedding buffer that requests hold."""
     preemptions: _builtins.int
     """Preemptions since the start."""
+    queued_tokens: _builtins.int
+    """Prompt tokens that are still to be computed."""
+    blocks: _builtins.int
+    """KV blocks in all."""
+    @_builtins.property
+    def encoders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The replica ids of the ready encoders that it can reach."""
+
     def __init__(
         self,
         *,
@@ -172,10 +240,13 @@ class DecoderState(_message.Message):
         used_blocks: _builtins.int = ...,
         reserved_rows: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        queued_tokens: _builtins.int = ...,
+        blocks: _builtins.int = ...,
+        encoders: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_model_len", b"max_model_len", "preemptions", b"preemptions", "requests", b"requests", "reserved_rows", b"reserved_rows", "used_blocks", b"used_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "encoders", b"encoders", "max_model_len", b"max_model_len", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "requests", b"requests", "reserved_rows", b"reserved_rows", "used_blocks", b"used_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

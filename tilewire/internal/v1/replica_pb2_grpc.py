@@ -40,6 +40,11 @@ class ReplicaServiceStub(object):
                 request_serializer=tilewire_dot_internal_dot_v1_dot_replica__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=tilewire_dot_internal_dot_v1_dot_replica__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.GetMetrics = channel.unary_unary(
+                '/tilewire.internal.v1.ReplicaService/GetMetrics',
+                request_serializer=tilewire_dot_internal_dot_v1_dot_replica__pb2.GetMetricsRequest.SerializeToString,
+                response_deserializer=tilewire_dot_internal_dot_v1_dot_replica__pb2.GetMetricsResponse.FromString,
+                _registered_method=True)
 
 
 class ReplicaServiceServicer(object):
@@ -53,6 +58,13 @@ class ReplicaServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetMetrics(self, request, context):
+        """For a gateway on the same machine, which serves its workers' metrics with its own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReplicaServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_ReplicaServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=tilewire_dot_internal_dot_v1_dot_replica__pb2.DescribeRequest.FromString,
                     response_serializer=tilewire_dot_internal_dot_v1_dot_replica__pb2.DescribeResponse.SerializeToString,
+            ),
+            'GetMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMetrics,
+                    request_deserializer=tilewire_dot_internal_dot_v1_dot_replica__pb2.GetMetricsRequest.FromString,
+                    response_serializer=tilewire_dot_internal_dot_v1_dot_replica__pb2.GetMetricsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class ReplicaService(object):
             '/tilewire.internal.v1.ReplicaService/Describe',
             tilewire_dot_internal_dot_v1_dot_replica__pb2.DescribeRequest.SerializeToString,
             tilewire_dot_internal_dot_v1_dot_replica__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tilewire.internal.v1.ReplicaService/GetMetrics',
+            tilewire_dot_internal_dot_v1_dot_replica__pb2.GetMetricsRequest.SerializeToString,
+            tilewire_dot_internal_dot_v1_dot_replica__pb2.GetMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class ReplicaServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ReplicaServiceAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_replica_pb2.DescribeRequest, _replica_pb2.DescribeResponse]
     """Says who this replica is and what it holds."""
+    GetMetrics: _grpc.UnaryUnaryMultiCallable[_replica_pb2.GetMetricsRequest, _replica_pb2.GetMetricsResponse]
+    """For a gateway on the same machine, which serves its workers' metrics with its own."""
 
 @_typing.type_check_only
 class ReplicaServiceAsyncStub(ReplicaServiceStub):
@@ -43,6 +45,8 @@ class ReplicaServiceAsyncStub(ReplicaServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_replica_pb2.DescribeRequest, _replica_pb2.DescribeResponse]  # type: ignore[assignment]
     """Says who this replica is and what it holds."""
+    GetMetrics: _aio.UnaryUnaryMultiCallable[_replica_pb2.GetMetricsRequest, _replica_pb2.GetMetricsResponse]  # type: ignore[assignment]
+    """For a gateway on the same machine, which serves its workers' metrics with its own."""
 
 class ReplicaServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every encoder and decoder. Like all of this package, it is not a public API."""
@@ -54,5 +58,13 @@ class ReplicaServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_replica_pb2.DescribeResponse, _abc.Awaitable[_replica_pb2.DescribeResponse]]:
         """Says who this replica is and what it holds."""
+
+    @_abc_1.abstractmethod
+    def GetMetrics(
+        self,
+        request: _replica_pb2.GetMetricsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_replica_pb2.GetMetricsResponse, _abc.Awaitable[_replica_pb2.GetMetricsResponse]]:
+        """For a gateway on the same machine, which serves its workers' metrics with its own."""
 
 def add_ReplicaServiceServicer_to_server(servicer: ReplicaServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

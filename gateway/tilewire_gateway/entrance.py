@@ -1,0 +1,147 @@
+"""What both doors do around a request: its key, its room, its metrics and its line in the log."""
+
+import asyncio
+import logging
+import math
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import grpc
+
+from tilewire.errors import Reason, RequestError
+from tilewire.serving import tracing
+from tilewire.serving.lifetime import OpenCalls
+from tilewire.serving.metrics import MISMATCHES
+from tilewire.serving.status import as_request_error
+from tilewire.settings import GatewaySettings
+from tilewire.v1.inference_pb2 import Usage
+from tilewire_gateway import metrics
+from tilewire_gateway.keys import Keys
+from tilewire_gateway.routing import Router
+
+logger = logging.getLogger(__name__)
+
+_LEAST_BYTES = 64 << 10  # what a request costs beside its own size
+_MAX_RETRY_SECONDS = 60
+
+
+class Entrance:
+    def __init__(self, settings: GatewaySettings, router: Router) -> None:
+        self.keys = Keys(settings.api_key, settings.api_key_file)
+        self.calls = OpenCalls("gateway")
+        self.held_bytes = 0
+        self.first_token_seconds = 0.0  # a running mean
+        self._settings = settings
+        self._router = router
+        metrics.OPEN_REQUESTS.set_function(lambda: len(self.calls))
+        metrics.INFLIGHT_BYTES.set_function(lambda: self.held_bytes)
+
+    def problem(self) -> RequestError | None:
+        return self.calls.refusal() if self.calls.draining else self._router.problem()
+
+    @asynccontextmanager
+    async def visit(
+        self, authorization: str, size: int, in_batch: bool = False
+    ) -> AsyncIterator["Visit"]:
+        """For one generation of `size` bytes. It refuses before those are read or parsed."""
+        visit = Visit(self)
+        with tracing.span("request"), self._accounting(visit):
+            visit.tenant = self.keys.tenant_of(authorization)
+            async with self.calls.open(new_work=not in_batch):
+                self._router.check_room(has_images=False)
+                try:
+                    visit.hold(size)
+                    yield visit
+                finally:
+                    self.held_bytes -= visit.held_bytes
+
+    @asynccontextmanager
+    async def batch(self, authorization: str, size: int) -> AsyncIterator[None]:
+        """Around the visits of a batch, whose bytes stay until the last one has ended."""
+        self.keys.tenant_of(authorization)
+        async with self.calls.open():
+            self.take(size, own=0)
+            try:
+                yield
+            finally:
+                self.held_bytes -= size
+
+    def take(self, size: int, own: int) -> None:
+        """Any one request fits when it is alone."""
+        most = self._settings.max_inflight_bytes
+        if self.held_bytes > own and self.held_bytes + size > most:
+            error = RequestError(
+                Reason.OVERLOADED,
+                f"the gateway holds {self.held_bytes:,} bytes of requests, and {size:,} more would "
+                f"pass its limit of {most:,}; try again or raise --max-inflight-bytes",
+            )
+            raise self._with_hint(error)
+        self.held_bytes += size
+
+    async def deliver(self, write: Awaitable[object]) -> None:
+        """A client that takes nothing for long is dropped, as one that has left would be."""
+        try:
+            async with asyncio.timeout(self._settings.stall_timeout):
+                await write
+        except TimeoutError:
+            raise ConnectionAbortedError("the client has stopped reading") from None
+
+    @contextmanager
+    def _accounting(self, visit: "Visit") -> Iterator[None]:
+        outcome, level = "cancelled", logging.INFO
+        try:
+            yield
+            outcome = "ok"
+            metrics.REQUEST_TIME.observe(visit.seconds)
+        except (ConnectionError, grpc.aio.InternalError):  # the client has left
+            raise
+        except Exception as caught:
+            error = as_request_error(caught, "gateway")
+            outcome = error.reason.name.lower()
+            MISMATCHES.inc(error.reason is Reason.MISMATCH)
+            if error.reason is Reason.OVERLOADED:
+                level = logging.DEBUG  # they come in floods, just when time is short
+            raise self._with_hint(error) from None
+        finally:
+            metrics.REQUESTS.labels(outcome).inc()
+            if not self._settings.disable_log_requests:
+                # Only the reason, since an error's message may quote the request.
+                counts = visit.usage.prompt_tokens, visit.usage.completion_tokens
+                logger.log(level, "%s: %d + %d tokens in %.3f s", outcome, *counts, visit.seconds)
+
+    def _with_hint(self, error: RequestError) -> RequestError:
+        """About half the time that the queues now take, and scattered, so that they stay filled."""
+        if error.reason in (Reason.OVERLOADED, Reason.UNAVAILABLE):
+            seconds = max(2, self.first_token_seconds) * random.uniform(0.25, 0.75)
+            error.retry_after = min(_MAX_RETRY_SECONDS, math.ceil(seconds))
+        return error
+
+
+class Visit:
+    """One request's stay."""
+
+    def __init__(self, entrance: Entrance) -> None:
+        self.tenant = b""
+        self.usage = Usage()
+        self.held_bytes = 0
+        self._entrance = entrance
+        self._arrived = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._arrived
+
+    def hold(self, size: int) -> None:
+        """Raises what it counts for to `size`, as when its images turn out larger than its text."""
+        if (more := size + _LEAST_BYTES - self.held_bytes) > 0:
+            self._entrance.take(more, own=self.held_bytes)
+            self.held_bytes += more
+
+    def first_token(self, prompt_tokens: int, cached_tokens: int) -> None:
+        self.usage.prompt_tokens, self.usage.cached_tokens = prompt_tokens, cached_tokens
+        metrics.PROMPT_TOKENS.inc(prompt_tokens)
+        metrics.CACHED_TOKENS.inc(cached_tokens)
+        metrics.FIRST_TOKEN.observe(seconds := self.seconds)
+        self._entrance.first_token_seconds += (seconds - self._entrance.first_token_seconds) / 8

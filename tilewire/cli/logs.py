@@ -1,0 +1,50 @@
+"""Log lines on stderr, as text or as JSON, each with the id of the request that it is about."""
+
+import json
+import logging
+import os
+from datetime import UTC, datetime
+
+from tilewire.serving.tracing import request_id
+
+
+class _Text(logging.Formatter):
+    def __init__(self, source: str) -> None:
+        super().__init__(f"%(asctime)s {source}: %(about)s%(message)s", "%H:%M:%S")
+
+    def format(self, record: logging.LogRecord) -> str:
+        record.about = f"[{own}] " if (own := request_id.get()) else ""
+        return super().format(record)
+
+
+class _Json(logging.Formatter):
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self._source = source
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "source": self._source,
+            "request_id": request_id.get(),
+            "message": record.getMessage(),
+            "exception": record.exc_info and self.formatException(record.exc_info),
+        }
+        return json.dumps({name: value for name, value in fields.items() if value})
+
+
+def start_logging(source: str, level: str, log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter((_Json if log_format == "json" else _Text)(source))
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    for package in ("", "_gateway", "_encoder", "_decoder", "_kernels"):
+        logging.getLogger(f"tilewire{package}").setLevel(level.upper())
+
+
+def hide_progress_bars(_context: object, _option: object, log_format: str) -> str:
+    """A flag's callback, since tqdm reads this when it is imported."""
+    if log_format == "json":
+        os.environ["TQDM_DISABLE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    return log_format

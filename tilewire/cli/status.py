@@ -1,0 +1,74 @@
+"""`tilewire status`: asks a gateway what it sees."""
+
+import http.client
+import json
+import ssl
+import sys
+import urllib.error
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tilewire.cli.flags import flag
+
+_SECONDS = 10
+
+
+@click.command(params=[flag("api_key", help="The gateway's key, if it has any.")])
+@click.argument("url", default="http://127.0.0.1:8000")
+@click.option(
+    "--tls-ca-file",
+    envvar=["TILEWIRE_TLS_CA_FILE"],
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The authority of an https URL's certificate. By default, the system's.",
+)
+@click.option(
+    "--format",
+    type=click.Choice(["table", "json"]),
+    default="table",
+    envvar=["TILEWIRE_FORMAT"],
+    help="How to print it.",
+)
+def status(url: str, api_key: tuple[str, ...], tls_ca_file: Path | None, format: str) -> None:
+    """Show each replica's state and load, as the gateway at URL sees them.
+
+    The exit status is 1 unless a request could be served.
+    """
+    report = _ask(url if "://" in url else f"http://{url}", api_key, tls_ca_file)
+    print(json.dumps(report, indent=2) if format == "json" else _table(report))
+    sys.exit(1 if report["problem"] else 0)
+
+
+def _ask(url: str, keys: tuple[str, ...], ca_file: Path | None) -> Any:
+    try:
+        request = urllib.request.Request(f"{url.rstrip('/').removesuffix('/v1')}/status")
+        if keys:
+            request.add_unredirected_header("Authorization", f"Bearer {keys[0]}")
+        context = ssl.create_default_context(cafile=ca_file)
+        with urllib.request.urlopen(request, timeout=_SECONDS, context=context) as response:
+            report = json.load(response)
+        if not (isinstance(report, dict) and "replicas" in report):
+            raise ValueError("it is not a Tilewire gateway")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        remedy = "check that a gateway's HTTP port is there"
+        if isinstance(error, urllib.error.HTTPError) and error.code == 401:
+            remedy = "give its key as --api-key or TILEWIRE_API_KEY"
+        raise click.ClickException(f"{url} gave no status ({error!s:.200}); {remedy}") from None
+    return report
+
+
+def _table(report: dict[str, Any]) -> str:
+    rows = [("TIER", "ADDRESS", "STATE", "LOAD")]
+    for replica in report["replicas"]:
+        load = ", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in replica["load"].items())
+        remark = replica["problem"] if replica["state"] in ("down", "mismatched") else load
+        rows.append((replica["tier"], replica["address"], replica["state"], remark))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    if problem := report["problem"] or report["image_problem"]:
+        state = f"{'not serving' if report['problem'] else 'serving text only'}: {problem}"
+    else:
+        state = f"serving, with {report['requests']:,} requests under way"
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([f"{report['model']} is {state}", "", *lines])

@@ -1,0 +1,78 @@
+"""HTTP as every tier sets it up, and the private port for metrics and probes."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client import generate_latest
+
+from tilewire.errors import StartupError
+from tilewire.serving.metrics import REGISTRY
+from tilewire.serving.rpc import host_and_port
+from tilewire.serving.tls import Identity
+from tilewire.settings import TierSettings
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 2048  # a burst of clients must get refusals, not dropped connections
+
+
+@asynccontextmanager
+async def http_server(
+    app: web.Application, host: str, port: int, flag: str, identity: Identity | None = None
+) -> AsyncIterator[int]:
+    """Serves within the block, and yields the port."""
+    # Cancelling the handler when its client leaves is what stops the work in the other tiers.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
+    await runner.setup()
+    try:
+        context = identity.context if identity else None
+        try:
+            await web.TCPSite(runner, host, port, ssl_context=context, backlog=_BACKLOG).start()
+        except OSError as error:
+            raise StartupError(
+                f"cannot listen on {host_and_port(host, port)} for HTTP ({error.strerror}); "
+                f"choose another {flag} or --host"
+            ) from error
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()
+
+
+async def own_metrics() -> bytes:
+    return generate_latest(REGISTRY)
+
+
+def metrics_response(text: bytes) -> web.Response:
+    return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4"})
+
+
+@asynccontextmanager
+async def probe_server(
+    settings: TierSettings,
+    problem: Callable[[], object],
+    metrics: Callable[[], Awaitable[bytes]] = own_metrics,
+) -> AsyncIterator[None]:
+    """Without TLS or keys, which a kubelet's probes cannot present."""
+    if settings.metrics_port is None:
+        yield
+        return
+
+    async def scrape(_request: web.Request) -> web.Response:
+        return metrics_response(await metrics())
+
+    async def health(_request: web.Request) -> web.Response:
+        found = problem()
+        return web.Response(status=503 if found else 200, text=f"{found or 'ok'}\n")
+
+    async def live(_request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    app = web.Application()
+    app.add_routes(
+        [web.get("/metrics", scrape), web.get("/health", health), web.get("/live", live)]
+    )
+    async with http_server(app, settings.host, settings.metrics_port, "--metrics-port") as port:
+        logger.info("metrics on http://%s/metrics", host_and_port(settings.host, port))
+        yield

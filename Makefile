@@ -6,7 +6,7 @@ PROTOS := $(shell find protos -name '*.proto')
 GPU_TESTS := $(shell grep -rl --include='test_*.py' mark.gpu tests)
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 
-.PHONY: demo test lint bench gpu-check soak protos check-protos pins
+.PHONY: demo test lint bench gpu-check soak chaos protos check-protos pins
 
 demo: $(VENV)/installed
 	$(BIN)/tilewire run $(MODEL) "What is in this picture?" --image \
@@ -33,6 +33,9 @@ gpu-check:
 
 soak: $(VENV)/installed
 	$(BIN)/python -m tests.soak
+
+chaos: $(VENV)/installed
+	$(BIN)/python -m tests.chaos
 
 define generate_stubs
 PATH="$(abspath $(BIN)):$$PATH" $(PROTO_BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) \

@@ -8,7 +8,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support.chats import ASTRONAUT, CAT, COFFEE, ROCKET, ask, opened, saved
+from tests.support.chats import ROCKET, ask
+from tests.support.fleet import small_chats
 from tests.support.internvl import InternVl
 from tests.support.processes import serve, tokens
 from tilewire.errors import Reason, RequestError
@@ -25,13 +26,7 @@ FLAGS = [
 
 def soak(service, requests):
     """Returns how the requests ended. Raises if one hangs, fails, is garbled or leaks."""
-    sizes = [(56, 56), (120, 60), (160, 120), (40, 170)]
-    photos = [
-        saved(opened(photo).resize(size), "JPEG")
-        for photo, size in zip((ASTRONAUT, CAT, COFFEE, ROCKET), sizes, strict=True)
-    ]
-    rng = random.Random(0)
-    chats = [ask(*rng.sample(photos, i % 3), "word " * rng.randrange(8) + "?") for i in range(12)]
+    chats = small_chats()
     undisturbed = [tokens(service.generate(chat, max_tokens=16)) for chat in chats]
 
     def one(seed):
@@ -40,7 +35,7 @@ def soak(service, requests):
         options = {"max_tokens": length, "salt": str(rng.randrange(20))}
         if fate < 0.02:
             try:
-                service.generate(ask(photos[2][:-400]), **options)
+                service.generate(ask(ROCKET[:-4000]), **options)
             except RequestError as error:
                 if error.reason is Reason.INVALID_IMAGE:
                     return "refused for a damaged image"

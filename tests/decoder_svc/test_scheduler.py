@@ -5,7 +5,9 @@ import zlib
 
 import pytest
 
+from tilewire.errors import RequestError
 from tilewire.sampling import Sampling
+from tilewire_decoder.scheduling.backlog import Bounds, queued_tokens, tokens_waiting_for_tiles
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer, Pull
 from tilewire_decoder.scheduling.request import PENDING, Request, Tile
@@ -14,7 +16,7 @@ from tilewire_decoder.scheduling.scheduler import Scheduler
 BLOCK, ROWS, PLACEHOLDER = 4, 6, 0
 
 
-def make_request(*parts, max_tokens=3, salt=b""):
+def make_request(*parts, max_tokens=3, salt=b"", probation=0):
     """A part is a count of text tokens, or (an image's name, its tiles)."""
     prompt, tiles = [], []
     for image, part in enumerate(parts):
@@ -24,7 +26,7 @@ def make_request(*parts, max_tokens=3, salt=b""):
         for index in range(part[1]):
             tiles.append(Tile(len(prompt), ROWS, image, index, f"{part[0]}{index}".encode()))
             prompt += [PLACEHOLDER] * ROWS
-    return Request(prompt, Sampling(max_tokens=max_tokens), tiles, salt)
+    return Request(prompt, Sampling(max_tokens=max_tokens), tiles, salt, probation=probation)
 
 
 def embeddings(tile):
@@ -69,7 +71,7 @@ class World:
             else:
                 self.in_flight = [pull for pull in self.in_flight if pull[0] is not order.request]
         assert sum(chunk.end - chunk.start for chunk in step) <= self.limits[0]
-        assert len(step) <= self.limits[1]
+        assert len(step) <= (1 if any(c.request.probation for c in step) else self.limits[1])
         assert self.buffer.reserved_rows <= self.buffer.capacity_rows
         meanwhile()
         tokens = [self._compute(chunk) for chunk in step]
@@ -131,7 +133,8 @@ def test_any_mix_of_requests_under_any_limits_ends_with_the_right_tokens_and_lea
         for _ in range(10):
             images = [(rng.choice("ab"), rng.randint(1, 3)) for _ in range(rng.randint(0, 2))]
             parts = [rng.choice([0, 5]), *images, rng.randint(1, 9)]
-            requests.append(world.add(*parts, max_tokens=rng.randint(1, 30)))
+            probation = rng.choice([0, 0, 0, 0, 2, 50])
+            requests.append(world.add(*parts, max_tokens=rng.randint(1, 30), probation=probation))
             for _ in range(rng.randrange(12)):
                 if world.in_flight and rng.random() < 0.6:
                     world.deliver(rng.randrange(len(world.in_flight)))
@@ -210,3 +213,60 @@ def test_an_answer_resumed_from_its_tokens_counts_them_against_the_limit():
     world.scheduler.add(resumed)
     world.run()
     assert answer(resumed) == right_answer(whole)
+
+
+@pytest.mark.parametrize("buffer_tiles", [20, 1000])
+def test_a_one_tile_request_is_not_stuck_behind_64_images(buffer_tiles):
+    world = World(blocks=2000, buffer_tiles=buffer_tiles, budget=16)
+    large = world.add(*((f"image {number}", 13) for number in range(64)), 1)
+    small = None
+    while not (small and small.has_left):
+        world.step()
+        while world.in_flight:
+            world.deliver()
+        small = small or (large.computed and world.add(("a", 1), 1))
+    assert large.computed < 2 * 13 * ROWS
+
+
+def test_a_stream_of_short_prompts_cannot_starve_a_long_one():
+    world = World(budget=10)
+    long = world.add(200, max_tokens=1)
+    for number in range(250):
+        world.add(10, max_tokens=1, salt=str(number).encode())
+        world.step()
+    assert answer(long) == right_answer(long)
+
+
+def test_answers_go_on_between_the_steps_that_a_suspect_takes_alone():
+    world = World()
+    talker, suspect = world.add(2, max_tokens=99), world.add(2, max_tokens=99, probation=8)
+    steps = [[chunk.request for chunk in world.step()] for _ in range(10)]
+    assert steps == [*[[suspect]] * 4, [talker], *[[suspect]] * 4, [talker, suspect]]
+
+
+def test_admission_counts_uncached_tokens_and_no_request_for_more_than_half():
+    world, bounds = World(), Bounds(tokens=100, requests=99)
+
+    def admits(size, salt, admitted=False):
+        try:
+            bounds.admit(world.scheduler, make_request(size, salt=salt), admitted)
+        except RequestError:
+            return False
+        return True
+
+    assert admits(200, b"cached")
+    world.run()
+    asked = [(300, b"a"), (40, b"b"), (40, b"c"), (200, b"cached"), (40, b"d", True)]
+    assert [admits(*each) for each in asked] == [True, True, False, True, True]
+
+
+def test_tokens_count_as_waiting_for_tiles_only_while_the_encoders_are_behind():
+    world = World(buffer_tiles=2, sequences=1)
+    world.add(1, max_tokens=99)
+    for name in "abc":
+        world.add((name, 2), 1)
+    world.step()
+    prompts = world.scheduler.prompts
+    assert (queued_tokens(prompts), tokens_waiting_for_tiles(prompts)) == (39, 39)
+    world.deliver(), world.deliver(), world.step()
+    assert (queued_tokens(prompts), tokens_waiting_for_tiles(prompts)) == (39, 0)

@@ -1,7 +1,7 @@
 """Batching, sharing and cancelling, with the real tower behind a gate that the test opens."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import pytest
 
@@ -49,9 +49,9 @@ class Rig:
         for _ in range(batches):
             self.gate.release()
 
-    def pull(self, key, tiles):
+    def pull(self, key, tiles, ahead=0):
         async def collect():
-            return [tile.data async for tile in self.encoder.pull(key, tiles)]
+            return [tile.data async for tile in self.encoder.pull(key, tiles, ahead)]
 
         return asyncio.create_task(collect())
 
@@ -163,3 +163,20 @@ async def test_a_file_is_held_to_the_size_that_it_was_staged_with(tiny):
         image.pixels = 100
         with r.staging.hold(image), pytest.raises(RequestError, match="over the limit of 100;"):
             await r.pull(b"understated", range(1))
+
+
+async def test_one_tile_is_not_stuck_behind_a_request_of_64_images(tiny):
+    async with rig(tiny) as r:
+        with ExitStack() as stack:
+            names = [bytes([number]) for number in range(64)]
+            r.staging._capacity_bytes = 1 << 30
+            for name in names:
+                stack.enter_context(r.staging.hold(staged(name, ROCKET)))
+            large = [r.pull(name, range(13), 13 * name[0]) for name in names]
+            await until(lambda: len(r.batcher._queue) == 3 * 13 - 1)
+            small = r.pull(b"cat", range(1))
+            await until(lambda: len(r.batcher._queue) == 3 * 13)
+            r.let_through(2)
+            await small
+            for pull in large:
+                pull.cancel()

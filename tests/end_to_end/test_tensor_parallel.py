@@ -12,6 +12,7 @@ import torch
 
 from tests.soak import FLAGS, soak
 from tests.support.chats import CHATS, ask
+from tests.support.fleet import free_port
 from tests.support.internvl import InternVl
 from tests.support.pipeline import Pipeline
 from tests.support.processes import (
@@ -149,11 +150,6 @@ def test_a_killed_or_frozen_rank_ends_the_group_and_clients_hear_of_it(
         assert tiers.decoder.popen.wait(30) == 1
         tiers.decoder.logged(message)
         assert_all_end(ranks.values())
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def assert_decoder_answers(internvl, address):

@@ -60,7 +60,7 @@ class Process:
 
 
 @contextmanager
-def started(*arguments, **options):
+def started(*arguments, quiet=False, **options):
     with tempfile.TemporaryDirectory() as folder:
         process = Process(arguments, Path(folder, "log"), **options)
         try:
@@ -71,7 +71,8 @@ def started(*arguments, **options):
                 process.popen.wait(30)
             finally:
                 process.popen.kill()
-            print(process.log.read_text())
+            if not quiet or "Traceback" in process.log.read_text():
+                print(process.log.read_text())
 
 
 def describe(address):
@@ -157,8 +158,8 @@ class Service:
 
 
 @contextmanager
-def serve(model, *flags, dtype="float32"):
-    with started("serve", model, *FREE_PORTS, f"--dtype={dtype}", *flags) as process:
+def serve(model, *flags, dtype="float32", **options):
+    with started("serve", model, *FREE_PORTS, f"--dtype={dtype}", *flags, **options) as process:
         service = Service(process)
         with service.channel:
             yield service

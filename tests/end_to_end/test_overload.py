@@ -1,0 +1,90 @@
+"""Past its bounds a server refuses at once, says when to come back, and does not grow."""
+
+import asyncio
+import base64
+import time
+from collections import Counter
+
+import aiohttp
+import grpc
+import pytest
+from google.rpc import error_details_pb2
+from grpc_status import rpc_status
+
+from tests.support.chats import ROCKET, ask
+from tests.support.fleet import small_chats
+from tests.support.processes import DEADLINE, describe, request, serve, tokens
+from tilewire.internal.v1.encoder_pb2 import StageRequest, StageResponse
+from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
+
+CLIENTS = 500
+
+
+@pytest.fixture(scope="module")
+def small(tiny):
+    """Its queues hold less than a tenth of what the clients send."""
+    flags = ["--max-queued-tiles=100", "--max-queued-tokens=3000", "--max-inflight-bytes=12MiB"]
+    flags += ["--encoder-cache-bytes=1MiB", "--kv-cache-memory-bytes=16MiB"]
+    with serve(tiny, *flags, "--staged-image-timeout=1", "--disable-log-requests") as service:
+        yield service
+
+
+async def wave(service, number):
+    url = f"data:image/jpeg;base64,{base64.b64encode(small_chats()[1][0][1]).decode()}"
+    contents = [[{"type": "image_url", "image_url": url}], "Many words. " * 30]
+
+    async def one(session, client):
+        body = {"messages": [{"role": "user", "content": contents[client % 2]}], "max_tokens": 8}
+        body |= {"cache_salt": f"{number} {client}", "ignore_eos": True}
+        async with session.post(f"{service.url}/v1/chat/completions", json=body) as response:
+            reply = await response.json()
+        if response.status == 200:
+            assert reply["usage"]["completion_tokens"] == 8
+        else:
+            assert (response.status, reply["error"]["code"]) == (429, "overloaded")
+            assert 1 <= int(response.headers["Retry-After"]) <= 60
+        return response.status
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        return Counter(await asyncio.gather(*(one(session, i) for i in range(CLIENTS))))
+
+
+@pytest.mark.anyio
+async def test_each_of_500_clients_gets_an_answer_or_a_refusal_and_memory_is_flat(small):
+    sizes = []
+    for number in range(10):
+        endings = await wave(small, number)
+        assert (endings.total(), {*endings}) == (CLIENTS, {200, 429})
+        sizes.append(sum(tier.memory_info().rss for tier in small.process.descendants()))
+    assert sizes[-1] < 1.03 * sizes[3]
+    small.wait_until_nothing_is_held()
+
+
+@pytest.mark.parametrize(
+    ("chat", "flag"),
+    [(ask(ROCKET), "--max-queued-tiles"), (ask("Many words. " * 80), "--max-queued-tokens")],
+)
+def test_grpc_refusals_count_tiles_and_tokens_and_carry_a_hint(small, chat, flag):
+    calls = [small.stub.Generate.future(request(chat), timeout=DEADLINE) for _ in range(40)]
+    refusals = [call for call in calls if call.code() is not grpc.StatusCode.OK]
+    assert {call.code() for call in refusals} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
+    assert any(flag in call.details() for call in refusals)
+    hint = error_details_pb2.RetryInfo()
+    assert any(detail.Unpack(hint) for detail in rpc_status.from_call(refusals[0]).details)
+    assert hint.retry_delay.seconds >= 1
+
+
+def test_a_request_larger_than_a_whole_queue_is_still_served(small):
+    images = [ROCKET + bytes([number]) for number in range(8)]  # 104 tiles
+    small.wait_until_nothing_is_held()
+    time.sleep(0.2)  # a gateway remembers a refusal for a moment
+    assert len(tokens(small.generate(ask(*images), max_tokens=2))) == 2
+
+
+def test_an_image_that_nobody_pulls_expires(small):
+    address = next(address for address in small.workers if "encoder" in address)
+    fingerprint = describe(address).fingerprints.vision
+    image = StageRequest(image_key=b"k", data=ROCKET, vision_fingerprint=fingerprint, tile_count=3)
+    with grpc.insecure_channel(address) as channel:
+        assert [*EncoderServiceStub(channel).Stage(image, timeout=DEADLINE)] == [StageResponse()]
+        small.wait_until_nothing_is_held()

@@ -71,9 +71,14 @@ def open_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Iterator[OpenImage]
         ) from error
 
 
-def _open(data: bytes) -> Image.Image:
+def is_heic(data: bytes) -> bool:
+    """From a file's first 256 bytes. Pillow alone does not know the format."""
     brands = data[8 : min(int.from_bytes(data[:4]), 256)] if data[4:8] == b"ftyp" else b""
-    if not any(brand in brands for brand in _HEIC_BRANDS):
+    return any(brand in brands for brand in _HEIC_BRANDS)
+
+
+def _open(data: bytes) -> Image.Image:
+    if not is_heic(data):
         return Image.open(io.BytesIO(data), formats=FORMATS)
     try:
         from pillow_heif import HeifImageFile

@@ -1,18 +1,17 @@
 """`tilewire serve` with its defaults, every tier on one device, driven over gRPC."""
 
-import sys
+import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
+import tilewire
 from benchmarks.gpu.work import PHOTO, Work
 from tests.support.chats import QUESTION
-from tests.support.processes import serve
 
 # With its own short system message, the prompt has about 3,400 tokens.
-_CHAT = [("system", "Be brief."), ("user", PHOTO, QUESTION)]
+_CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": [PHOTO, QUESTION]}]
 
 
 @dataclass(frozen=True)
@@ -23,13 +22,19 @@ class Served:
 
 
 def measure_served(folder: Path, work: Work) -> Served:
-    flags = ["--load-format=dummy", f"--device={work.device.type}"]
+    flags = {"load_format": "dummy", "device": work.device.type, "dtype": work.dtype}
     if work.device.type == "cuda":
-        flags += ["--encoder-devices=0", "--decoder-devices=0"]
-    with redirect_stdout(sys.stderr), serve(folder, *flags, dtype=work.dtype) as service:
+        flags |= {"encoder_devices": "0", "decoder_devices": "0"}
+    with tilewire.local(folder, **flags) as client:
 
         def answer(tokens: int) -> int:
-            usage = service.generate(_CHAT, max_tokens=tokens).usage  # a new salt
+            usage = client.generate(
+                _CHAT,
+                temperature=0,
+                max_tokens=tokens,
+                ignore_eos=True,
+                cache_salt=secrets.token_hex(),
+            ).usage
             assert (usage.completion_tokens, usage.cached_tokens) == (tokens, 0), usage
             return usage.prompt_tokens
 

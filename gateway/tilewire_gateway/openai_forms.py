@@ -1,4 +1,4 @@
-"""The ways to ask for a structured output over HTTP: OpenAI's, vLLM's, and vLLM's older one."""
+"""The ways to ask for a structured output over HTTP: OpenAI's, vLLM's two, and LMDeploy's."""
 
 import json
 from collections.abc import Iterator
@@ -42,6 +42,8 @@ def _response_format(body: Fields) -> Iterator[_Named]:
         schema = wrapper.take("schema", dict, required=True)
         wrapper.refuse_the_rest(ignored=("name", "description", "strict"))
         yield "response_format", _form(wrapper, "schema", "json", schema)
+    elif kind == "regex_schema":
+        yield "response_format", _form(fields, kind, "regex", fields.take(kind, str, required=True))
     elif kind != "text":
         raise fields.invalid("type", f"is {quoted(kind)}; use text, json_object or json_schema")
     fields.refuse_the_rest()

@@ -26,6 +26,7 @@ _SAMPLING_FIELDS: dict[str, Any] = {
     "ignore_eos": bool,
     "stop_token_ids": list,
 }
+_ALIASES = {"max_completion_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 # Fields that change no answer, and unsupported ones at the value that turns them off.
 _IGNORED = {
     "user",
@@ -43,9 +44,10 @@ _NEUTRAL: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
+    "session_id": [-1],
     **{name: [0] for name in ("min_p", "priority")},
     **{name: [1] for name in ("best_of", "length_penalty")},
-    **{name: [True] for name in ("skip_special_tokens", "add_generation_prompt")},
+    **{name: [True] for name in ("skip_special_tokens", "add_generation_prompt", "do_preprocess")},
     **{
         name: [False]
         for name in (
@@ -93,8 +95,8 @@ def read_chat_request(content: bytes) -> ChatRequest:
 def _read_sampling(body: Fields, sampling: api.SamplingParams) -> None:
     for name, kind in _SAMPLING_FIELDS.items():
         body.move(sampling, name, kind)
-    newer = "max_completion_tokens"
-    body.store(sampling, "max_tokens", body.take(newer, int), newer)
+    for alias, name in _ALIASES.items():
+        body.store(sampling, name, body.take(alias, int), alias)
     stop = body.take("stop", (str, list)) or []
     body.store(sampling, "stop", [stop] if isinstance(stop, str) else stop)
 

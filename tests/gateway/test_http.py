@@ -161,6 +161,7 @@ def test_an_answer_fits_its_schema_and_keeps_its_order(client, fields):
     [
         ({"structured_outputs": {"regex": " [0-9]{3}猫"}}, " [0-9]{3}猫"),
         ({"guided_regex": "[a-c]{4}"}, "[a-c]{4}"),
+        ({"response_format": {"type": "regex_schema", "regex_schema": "[a-c]{4}"}}, "[a-c]{4}"),
         ({"structured_outputs": {"choice": ["a.b", "no"]}}, r"a\.b|no"),
         ({"guided_choice": ["yes", "no"]}, "yes|no"),
     ],
@@ -258,6 +259,7 @@ def test_models_and_health(client, service):
         ({"stop": [""]}, 400, "stop takes"),
         ({"stop": [1]}, 400, "wrong type"),
         ({"extra_body": {"min_tokens": 33}}, 400, "min_tokens is 33"),
+        ({"extra_body": {"min_new_tokens": 33, "session_id": -1}}, 400, "min_tokens is 33"),
         ({"extra_body": {"stop_token_ids": [9999]}}, 400, "stop_token_ids has 9999"),
         ({"extra_body": {"mm_processor_kwargs": {"max_dynamic_patch": 0}}}, 400, "patch is 0"),
         ({"tools": [{"type": "function"}]}, 400, "'tools' is not supported"),

@@ -133,6 +133,7 @@ def test_blocks_beyond_two_to_the_31_elements():
     first = 2**31 // (BLOCK_SIZE * 128) + 1  # the memory before them is never touched
     steps = [{0: (0, 34)}, {0: (34, 35)}]
     assert_as_reference(triton_kernels(torch.float16), attention((2, 1, 128), steps, False, first))
+    torch.cuda.empty_cache()  # or a server in a later test would count these 8 GiB as taken
 
 
 @pytest.mark.parametrize("name", ["rotary", "prefill", "decode"])

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import resource
@@ -7,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import pillow_heif
 import pytest
-from google.rpc import error_details_pb2, status_pb2
-from grpc_status import rpc_status
 from PIL import Image
 
 from tests.support.chats import saved
@@ -44,9 +44,8 @@ class Scripted(stubs.InferenceServiceServicer):
     def Generate(self, request, context):
         text = request.messages[0].parts[-1].text
         if self.reasons.get(text):
-            status = status_pb2.Status(code=14, message="scripted")
-            status.details.add().Pack(error_details_pb2.ErrorInfo(reason=self.reasons[text].pop()))
-            context.abort_with_status(rpc_status.to_status(status))
+            context.set_trailing_metadata([("tilewire-reason", self.reasons[text].pop())])
+            context.abort(grpc.StatusCode.UNAVAILABLE, "scripted")
         return api.GenerateResponse(choices=[{"text": text, "finish_reason": 1}])
 
 
@@ -60,7 +59,7 @@ def scripted():
     server.stop(0)
 
 
-def test_a_job_survives_a_full_disk_and_a_kill(service, tmp_path):
+def test_a_job_survives_a_full_disk_ctrl_c_and_a_kill(service, tmp_path):
     names = {f"{index}.png" for index in range(60)}
     for name in names:
         (tmp_path / name).write_bytes(DOT)
@@ -75,7 +74,13 @@ def test_a_job_survives_a_full_disk_and_a_kill(service, tmp_path):
         assert (process.popen.wait(90), out.stat().st_size) == (1, 4000)
         assert "cannot write" in process.log.read_text()
     with started(*command, "--concurrency=1") as process:
-        wait_until(lambda: out.stat().st_size > 4500, "more lines")
+        wait_until(lambda: out.stat().st_size > 4200, "more lines")
+        process.popen.send_signal(signal.SIGINT)
+        assert process.popen.wait(30) == 130
+        assert "left, which the same command resumes" in process.log.read_text()
+    size = out.stat().st_size
+    with started(*command, "--concurrency=1") as process:
+        wait_until(lambda: out.stat().st_size > size, "more lines")
         process.popen.send_signal(signal.SIGSTOP)
         second = tilewire(*command)
         process.popen.kill()
@@ -139,6 +144,56 @@ def test_a_folder_yields_its_images_and_notes_the_rest(tmp_path):
     notes = Notes()
     ids = {one.id for one in read_folder(tmp_path, "?", [], notes)}
     assert (ids, len(notes.lines())) == ({"a.PNG", "bare", "caf\\xe9.png"}, 3)
+
+
+@pytest.mark.parametrize("brand", [b"heic", b"mif1"])
+def test_a_heic_file_needs_no_extension(tmp_path, brand):
+    file = io.BytesIO()
+    pillow_heif.from_pillow(Image.new("RGB", (8, 8))).save(file)
+    (tmp_path / "photo").write_bytes(file.getvalue().replace(b"ftypheic", b"ftyp" + brand))
+    assert [one.id for one in read_folder(tmp_path, "?", [], Notes())] == ["photo"]
+
+
+def test_an_unreadable_folder_costs_one_line(tmp_path, monkeypatch):
+    (tmp_path / "locked").mkdir()
+    (tmp_path / "a.png").write_bytes(DOT)
+
+    def scandir(path, real=os.scandir):  # since root may read any folder
+        if path.name == "locked":
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        found = {one.id: one.problem for one in read_folder(tmp_path, "?", [], Notes())}
+    message = "cannot look into 'locked' (Permission denied); make it readable"
+    assert found == {"a.png": None, "locked": ("UNREADABLE_FILE", message)}
+
+
+def test_a_jsonl_manifest_is_answered_in_a_schema_and_a_bad_row_fails_alone(service, tmp_path):
+    (tmp_path / "a.png").write_bytes(DOT)
+    schema, rows, out = (tmp_path / name for name in ("form.json", "rows.jsonl", "out.jsonl"))
+    schema.write_text('{"const": {"total": 7}}')
+    lines = [
+        '\ufeff{"ID": 1, "image": "a.png", "prompt": "Total?"}',
+        '{"id": "1", "image": "a.png"}',
+        "",
+        '{"images": ["a.png", "a.png"]}',
+        *['{"image": "a.png"}'] * 2,
+        "{cut",
+        '{"id": "nested", "image": {"url": "a.png"}}',
+    ]
+    rows.write_bytes("\r\n".join(lines).encode())
+    flags = ["--server", service.address, "--json-schema", schema, "--max-dynamic-patch=1"]
+    result = tilewire("batch", rows, "--output", out, *flags)
+    assert result.returncode == 3, result.stderr
+    found = {k: line.get("text") or line["error"]["message"] for k, line in lines_of(out).items()}
+    assert found.pop("line 7").startswith("line 7: it is not JSON")
+    assert found == {
+        **dict.fromkeys(["1", "a.png|a.png", "a.png", "a.png#2"], '{"total": 7}'),
+        "1#2": "an earlier row has the id '1'; give each row its own",
+        "nested": "line 8: its image is an object; make it a string",
+    }
 
 
 def test_a_spreadsheets_manifest_is_read_and_a_bad_row_fails_alone(tmp_path):

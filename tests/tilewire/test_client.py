@@ -1,4 +1,7 @@
 import asyncio
+import base64
+import io
+import json
 import re
 import subprocess
 import sys
@@ -37,6 +40,83 @@ def test_both_clients_keep_the_order_and_fail_a_prompt_alone(service, reference)
             assert [token for piece in pieces for token in piece.choice.token_ids] == expected
 
 
+def test_answers_logprobs_and_urls_arrive_as_the_stub_gives_them(service):
+    options = {"temperature": 1, "seed": 3, "n": 2, "logprobs": 2, "max_tokens": 4}
+    expected = service.generate(CHATS["one image"], max_dynamic_patch=1, **options)
+    url = f"data:image/jpeg;base64,{base64.b64encode(ROCKET).decode()}"
+    with tilewire.Client(service.address) as client:
+        image = tilewire.Image(url, max_dynamic_patch=1)
+        answer = client.generate(QUESTION, image, **GREEDY | options)
+        fingerprint = client.model_info().fingerprint
+    assert fingerprint == service.stub.GetModelInfo(api.GetModelInfoRequest()).fingerprint
+    assert answer.prompt_token_ids == expected.prompt_token_ids
+
+    def table(choices, read):
+        rows = (one for choice in choices for one in choice.logprobs)
+        return [read(entry) for row in rows for entry in (row.chosen, *row.top)]
+
+    tokens, values = (lambda e: (e.token_id, e.token)), (lambda e: e.logprob)
+    assert len(table(answer.choices, tokens)) == 2 * 4 * 3
+    assert table(answer.choices, tokens) == table(expected.choices, tokens)
+    assert table(answer.choices, values) == pytest.approx(table(expected.choices, values), abs=1e-4)
+
+
+def test_leaving_a_stream_frees_its_request(service):
+    # Left alone, these would still be running when the decoder is asked.
+    endless = {"n": 64, "ignore_eos": True}
+
+    async def leave():
+        async with tilewire.AsyncClient(service.address) as client:
+            async with client.stream("Hi", **endless) as pieces:
+                await anext(pieces)
+            with pytest.raises(tilewire.Error, match="read it inside its `with` block"):
+                await anext(pieces)
+            await asyncio.to_thread(service.wait_until_nothing_is_held)
+
+    with tilewire.Client(service.address) as client:
+        with client.stream("Hi", **endless) as pieces:
+            next(pieces)
+        with pytest.raises(tilewire.Error, match="read it inside its `with` block"):
+            next(pieces)
+        service.wait_until_nothing_is_held()
+    asyncio.run(leave())
+
+
+def test_an_async_client_serves_one_event_loop_after_another(service):
+    client = tilewire.AsyncClient(service.address)
+    assert [asyncio.run(client.model_info()).model for _ in range(2)] == ["tiny"] * 2
+
+
+@pytest.mark.parametrize(
+    ("prompt", "arguments", "message"),
+    [
+        ("Hi", {"images": io.BytesIO(ROCKET)}, "image 1: a BytesIO is no image"),
+        ([{"role": "user", "content": [{"type": "text"}]}], {}, "not OpenAI's dict"),
+        ("Hi", {"json_schema": Path}, "model_json_schema"),
+    ],
+)
+def test_a_habit_from_another_client_is_named(service, prompt, arguments, message):
+    with tilewire.Client(service.address) as client, pytest.raises(tilewire.Error, match=message):
+        client.generate(prompt, **arguments)
+
+
+def test_local_tiers_start_in_a_running_loop_and_keep_to_a_schema_at_two_ranks(tiny, service):
+    schema = {"type": "array", "items": {"enum": [1, "猫", None]}, "minItems": 3, "maxItems": 3}
+    options = {"json_schema": schema, "temperature": 0, "max_dynamic_patch": 1}
+
+    async def ask():
+        with tilewire.local(tiny, tp=2, dtype="float32", limit_mm_per_prompt={"image": 1}) as own:
+            return own.generate_all(
+                [tilewire.Request(QUESTION, [ROCKET] * count, **options) for count in (1, 2)]
+            )
+
+    answer, refusal = asyncio.run(ask())
+    assert [item in (1, "猫", None) for item in json.loads(answer.text)] == [True] * 3
+    assert "over the limit of 1" in refusal.message
+    with tilewire.Client(service.address) as client:
+        assert answer.text == client.generate(QUESTION, [ROCKET], **options).text
+
+
 def test_a_pil_image_gives_the_pixels_of_its_file():
     exif = PIL.Image.Exif()
     exif[274] = 6
@@ -57,9 +137,10 @@ def test_every_field_of_the_api_is_an_option():
     }
 
 
-def test_imports_stay_light():
+def test_imports_stay_light_and_need_none_of_grpcs_extras():
     code = (
-        "import sys, tilewire; assert 'grpc' not in sys.modules; from tilewire import *;"
+        "import sys, tilewire; assert 'grpc' not in sys.modules;"
+        "sys.modules.update({'grpc_status': None, 'google.rpc': None}); from tilewire import *;"
         "assert not {'torch', 'transformers'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

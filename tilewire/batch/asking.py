@@ -56,9 +56,6 @@ class Asker:
             first_failure = first_failure or now
             silence = now - max(first_failure, self._answered_at)
             match error.reason:
-                case "OVERLOADED":
-                    self._window.refused(sent_at, now)
-                    _give_up_if(silence > max(self._patience, DEFAULT_TIMEOUT), silence, error)
                 case "UNAVAILABLE":
                     self._was_away = True
                     _give_up_if(silence > self._patience, silence, error)
@@ -68,12 +65,16 @@ class Asker:
                     strikes += 1
                 case "MODEL_NOT_FOUND" | "UNAUTHENTICATED" | "PERMISSION_DENIED":
                     raise StartupError(f"{error}. Once that is mended, {_RESUME}")
+                case _ if is_passing(error):
+                    self._window.refused(sent_at, now)
+                    _give_up_if(silence > max(self._patience, DEFAULT_TIMEOUT), silence, error)
                 case _:
                     return error
             if strikes == _TRIES:
                 return error
             last_failure = now
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            asked = min(error.retry_after or 0, DEFAULT_TIMEOUT)
+            await asyncio.sleep(asked + pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _check_model(self) -> None:
@@ -88,6 +89,11 @@ class Asker:
                     f"the server came back as {info}, not {self._info}. Restore it, and {_RESUME}"
                 )
             self._was_away = False
+
+
+def is_passing(error: Error) -> bool:
+    """Whether it tells of the server's state, and nothing of the request."""
+    return error.reason in ("OVERLOADED", "UNAVAILABLE") or error.retry_after is not None
 
 
 def _give_up_if(too_long: bool, silence: float, error: Error) -> None:

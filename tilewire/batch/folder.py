@@ -8,7 +8,7 @@ from PIL import Image
 
 from tilewire.batch.inputs import Input, Notes
 from tilewire.errors import StartupError, quoted
-from tilewire.images import FORMATS
+from tilewire.images import FORMATS, is_heic
 
 # A file with one of these counts even if it is damaged, so that it gets its error line.
 _SUFFIXES = {
@@ -57,7 +57,7 @@ def read_folder(root: Path, prompt: str, own: Collection[Path], notes: Notes) ->
 
 def _is_image(path: str) -> bool:
     with Path(path).open("rb") as file:
-        if file.read(12)[4:] in (b"ftypheic", b"ftypheix"):  # which Pillow alone does not know
+        if is_heic(file.read(256)):
             return True
         try:
             with Image.open(file, formats=FORMATS):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tilewire.batch.asking import Asker
+from tilewire.batch.asking import Asker, is_passing
 from tilewire.batch.folder import read_folder
 from tilewire.batch.inputs import Input, Notes
 from tilewire.batch.lines import write_line
@@ -49,9 +49,9 @@ class Job:
             say(line)
         say(f"{self._work.size:,} inputs, {self._earlier.answered:,} of them already answered")
 
-    async def run(self, address: str, concurrency: int, patience: float) -> None:
+    async def run(self, client: AsyncClient, concurrency: int, patience: float) -> None:
         with _as_startup_errors():
-            async with AsyncClient(address) as client:
+            async with client:
                 info = await client.model_info(timeout=_CONNECT_SECONDS)
                 await self._try_options(client, info)
                 budget = self._options.get("max_dynamic_patch") or info.max_dynamic_patch
@@ -78,7 +78,7 @@ class Job:
         try:
             await client.generate("Hi", **self._options | Options(max_tokens=1))
         except Error as error:
-            if error.reason not in ("OVERLOADED", "UNAVAILABLE"):
+            if not is_passing(error):
                 raise
 
     async def _ask_all(self, asker: Asker, window: Window, report: Report) -> None:

@@ -182,7 +182,8 @@ def _input(line: int, fields: Fields, default_prompt: str, notes: Notes) -> Inpu
 
 def _text(value: object, what: str) -> str:
     if value is not None and not isinstance(value, str):
-        raise ValueError(f"its {what} is {quoted(value)}; make it a string")
+        shown = "an object" if isinstance(value, tuple) else quoted(value)
+        raise ValueError(f"its {what} is {shown}; make it a string")
     return value or ""
 
 

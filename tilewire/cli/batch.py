@@ -16,7 +16,7 @@ from click.core import ParameterSource
 from tilewire.cli.flags import TRUST_REMOTE_CODE, flag
 from tilewire.cli.process import run_process
 from tilewire.cli.supervisor import supervise
-from tilewire.errors import StartupError
+from tilewire.errors import StartupError, stopping_the_start
 
 _SOME_FAILED = 3
 _INTERRUPTED = 128 + signal.SIGINT
@@ -34,6 +34,8 @@ _OPTIONS = [
     _option("output", "The JSONL file to write or resume.", type=_FILE(), required=True),
     _option("model", "Start the tiers for this model.", metavar="MODEL"),
     _option("server", "Use the server at this gRPC address.", metavar="HOST:PORT"),
+    _option("tls", "Reach --server over TLS, trusting the system's roots.", is_flag=True),
+    _option("tls-ca-file", "The same, trusting this CA file.", type=_FILE(exists=True)),
     _option("prompt", "For inputs that have none of their own.", default="Describe this image."),
     _option("temperature", "0 is greedy.", type=click.FloatRange(0), default=0.0),
     _option("json-schema", "A JSON Schema that each answer must fit.", type=_FILE(exists=True)),
@@ -65,7 +67,7 @@ def batch_command(serve_flags: Sequence[str]) -> click.Command:
 def _batch(engine_flags: list[str], /, source: Path, output: Path, **values: Any) -> None:
     # Here, since every tier's process loads this module.
     from tilewire.batch.job import Job
-    from tilewire.client import Options
+    from tilewire.client import AsyncClient, Error, Options
 
     model, server = _model_or_server(engine_flags, values)
     if not math.isfinite(values["temperature"]):
@@ -84,8 +86,14 @@ def _batch(engine_flags: list[str], /, source: Path, output: Path, **values: Any
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
 
+    async def run(address: str) -> None:
+        key = next(iter(values.get("api_key") or ()), None)
+        tls = bool(server) and (values["tls_ca_file"] or values["tls"])
+        with stopping_the_start(Error):
+            client = AsyncClient(address, api_key=key, tls=tls)
+        await job.run(client, values["concurrency"], values["server_timeout"])
+
     async def main() -> None:
-        run = partial(job.run, concurrency=values["concurrency"], patience=values["server_timeout"])
         await (supervise(model, values | _PRIVATE, run) if model else run(server))
         if job.has_failures:
             os._exit(_SOME_FAILED)
@@ -102,7 +110,9 @@ def _model_or_server(engine_flags: list[str], values: dict[str, Any]) -> tuple[s
         model, server = (model, "") if "model" in typed else ("", server)
     if bool(model) == bool(server):
         raise click.UsageError("give either --model MODEL or --server ADDRESS")
-    if server and (unused := [name for name in engine_flags if name in typed]):
+    if model and typed & {"tls", "tls_ca_file"}:
+        raise click.UsageError("--tls and --tls-ca-file are for --server; leave them out")
+    if server and (unused := [name for name in engine_flags if name in typed - {"api_key"}]):
         raise click.UsageError(
             f"--{unused[0].replace('_', '-')} is for the tiers that --model starts; "
             "with --server, give it to that server"

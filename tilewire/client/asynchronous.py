@@ -15,8 +15,8 @@ from tilewire.client.answers import (
     read_model_info,
     read_piece,
 )
-from tilewire.client.connection import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Connection
-from tilewire.client.errors import Error, client_errors, detached
+from tilewire.client.connection import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Connection, Tls
+from tilewire.client.errors import Error, client_errors, detached, stream_left
 from tilewire.client.requests import Images, Options, Prompt, Request, request_message, requests_of
 from tilewire.v1 import inference_pb2 as api
 from tilewire.v1.inference_pb2_grpc import InferenceServiceStub
@@ -28,9 +28,16 @@ if TYPE_CHECKING:
 class AsyncClient:
     """Client's calls as coroutines. Cancelling one cancels its request."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self._connection = Connection(address, timeout)
-        self._channel: grpc.aio.Channel | None = None
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        api_key: str | None = None,
+        tls: Tls = False,
+    ) -> None:
+        self._connection = Connection(address, timeout, api_key, tls)
+        self._channels: dict[asyncio.AbstractEventLoop, grpc.aio.Channel] = {}
 
     @property
     def address(self) -> str:
@@ -56,12 +63,18 @@ class AsyncClient:
 
         async def pieces() -> AsyncIterator[Piece]:
             with client_errors(self.address):
-                async for response in call:
+                # gRPC would raise CancelledError, which ends a task in silence.
+                while not left:
+                    if (response := await anext(responses, None)) is None:
+                        return
                     yield read_piece(response)
+            raise stream_left()
 
+        responses, left = aiter(call), False
         try:
             yield pieces()
         finally:
+            left = True
             call.cancel()
 
     async def generate_all(
@@ -98,8 +111,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Cancels the calls that still run."""
-        channel, self._channel = self._channel, None
-        if channel is not None:
+        if (channel := self._channels.pop(asyncio.get_running_loop(), None)) is not None:
             await channel.close(None)
 
     async def __aenter__(self) -> Self:
@@ -109,7 +121,10 @@ class AsyncClient:
         await self.close()
 
     def _stub(self) -> "InferenceServiceAsyncStub":
-        # A channel belongs to the loop that makes it, and a client may be made before any runs.
-        if self._channel is None:
-            self._channel = self._connection.async_channel()
-        return InferenceServiceStub(self._channel)
+        # A channel belongs to the loop that makes it, and each asyncio.run has a loop of its own.
+        loop = asyncio.get_running_loop()
+        if (channel := self._channels.get(loop)) is None:
+            for ended in [other for other in [*self._channels] if other.is_closed()]:
+                self._channels.pop(ended, None)
+            channel = self._channels[loop] = self._connection.async_channel()
+        return InferenceServiceStub(channel)

@@ -13,8 +13,8 @@ from tilewire.client.answers import (
     read_model_info,
     read_piece,
 )
-from tilewire.client.connection import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Connection
-from tilewire.client.errors import Error, client_errors, detached
+from tilewire.client.connection import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Connection, Tls
+from tilewire.client.errors import Error, client_errors, detached, stream_left
 from tilewire.client.requests import Images, Options, Prompt, Request, request_message, requests_of
 from tilewire.v1 import inference_pb2 as api
 from tilewire.v1.inference_pb2_grpc import InferenceServiceStub
@@ -23,8 +23,15 @@ from tilewire.v1.inference_pb2_grpc import InferenceServiceStub
 class Client:
     """Calls a server at its gRPC address. Threads may share one. `timeout` is for each call."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self._connection = Connection(address, timeout)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        api_key: str | None = None,
+        tls: Tls = False,
+    ) -> None:
+        self._connection = Connection(address, timeout, api_key, tls)
         self._channel = self._connection.channel()
         self._stub = InferenceServiceStub(self._channel)
 
@@ -53,11 +60,17 @@ class Client:
 
         def pieces() -> Iterator[Piece]:
             with client_errors(self.address):
-                yield from map(read_piece, call)
+                while not left:
+                    if (response := next(call, None)) is None:
+                        return
+                    yield read_piece(response)
+            raise stream_left()
 
+        left = False
         try:
             yield pieces()
         finally:
+            left = True
             call.cancel()
 
     def generate_all(

@@ -1,22 +1,27 @@
 """The one exception that the client raises, and how a gRPC status becomes it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
-from google.rpc import error_details_pb2
 from grpc import StatusCode
-from grpc_status import rpc_status
+
+from tilewire.serving.status import REASON_TRAILER
 
 
 class Error(Exception):
     """A failed call. `reason` is a string, since a newer server may have reasons of its own."""
 
-    def __init__(self, code: StatusCode, reason: str, message: str) -> None:
-        super().__init__(code, reason, message)  # all three, so that it can be pickled
+    def __init__(
+        self, code: StatusCode, reason: str, message: str, retry_after: float | None = None
+    ) -> None:
+        super().__init__(code, reason, message)  # those it needs, so that it can be pickled
         self.code = code
         self.reason = reason
         self.message = message
+        self.retry_after = retry_after  # seconds, if the server says when to try again
 
     def __str__(self) -> str:
         return self.message
@@ -26,12 +31,20 @@ def invalid(message: str, reason: str = "INVALID_REQUEST") -> Error:
     return Error(StatusCode.INVALID_ARGUMENT, reason, message)
 
 
+def stream_left() -> Error:
+    message = "the stream was cancelled; read it inside its `with` block"
+    return Error(StatusCode.CANCELLED, "CANCELLED", message)
+
+
 def detached(error: Error) -> Error:
     """A copy to keep, without the traceback that holds the request's images in memory."""
-    return Error(error.code, error.reason, error.message)
+    return Error(error.code, error.reason, error.message, error.retry_after)
 
 
-_UNREACHED = "UNAVAILABLE", "did not answer ({}); check that it runs and that this is its gRPC port"
+_UNREACHED = (
+    "UNAVAILABLE",
+    ("did not answer ({}); check that it runs, its gRPC port, and whether it uses TLS"),
+)
 # For statuses that gRPC itself or a proxy made. Our own overload always comes with its reason.
 _BARE = {
     StatusCode.UNAVAILABLE: _UNREACHED,
@@ -41,6 +54,7 @@ _BARE = {
         "REQUEST_TOO_LARGE",
         "refused the request as too large ({}); send fewer or smaller images",
     ),
+    StatusCode.UNAUTHENTICATED: ("UNAUTHENTICATED", "refused the call ({}); give a valid API key"),
     StatusCode.UNIMPLEMENTED: (
         "UNSUPPORTED",
         "does not know this call ({}); check that it is a Tilewire gateway",
@@ -53,14 +67,14 @@ def client_errors(address: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        code = error.code()
-        try:
-            rich = rpc_status.from_call(error)  # type: ignore[arg-type]
-        except ValueError:  # a proxy rewrote the status but not its details
-            rich = None
-        info = error_details_pb2.ErrorInfo()
-        if rich and any(detail.Unpack(info) for detail in rich.details):
-            raise Error(code, info.reason, rich.message) from None
-        reason, what = _BARE.get(code, (code.name, "failed ({})"))
-        message = f"the server at {address} {what.format(error.details())}"
-        raise Error(code, reason, message) from None
+        code, message = error.code(), error.details() or ""
+        pairs: Any = error.trailing_metadata() or ()
+        trailers = dict(iter(pairs))
+        if not (reason := trailers.get(REASON_TRAILER)):
+            reason, what = _BARE.get(code, (code.name, "failed ({})"))
+            message = f"the server at {address} {what.format(message)}"
+        raise Error(code, reason, message, _seconds(trailers.get("retry-after", ""))) from None
+
+
+def _seconds(text: str) -> float | None:
+    return float(text) if re.fullmatch(r"\d{1,9}(\.\d+)?", text) else None

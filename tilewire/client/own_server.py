@@ -3,6 +3,7 @@
 import json
 import os
 import selectors
+import signal
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ from grpc import StatusCode
 from tilewire.cli.children import how_it_ended
 from tilewire.cli.flags import command_line
 from tilewire.client.blocking import Client
+from tilewire.client.connection import KEY_VARIABLE
 from tilewire.client.errors import Error
 from tilewire.progress import START_SECONDS
 
@@ -29,10 +31,9 @@ def local(
     model: str | os.PathLike[str], *, start_timeout: float = START_SECONDS, **flags: object
 ) -> Iterator[Client]:
     """Starts all tiers and gives a client of them. `flags` are those of `tilewire serve`."""
-    values = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in (_PRIVATE | flags).items()
-    }
+    values = {name: _flag_value(value) for name, value in (_PRIVATE | flags).items()}
+    given = values.pop("api_key", None) or ()
+    keys = [*map(str, given if isinstance(given, tuple) else [given])]
     try:
         arguments = command_line(values, values)
     except KeyError as error:
@@ -46,6 +47,8 @@ def local(
         stderr=subprocess.PIPE,
         encoding="utf-8",
         errors="replace",
+        # Anyone on the machine can read a command line.
+        env=os.environ | {KEY_VARIABLE: " ".join(keys)} if keys else None,
         start_new_session=True,  # interrupting a call must not stop the server
     )
     assert server.stdin and server.stdout  # noqa: PT018
@@ -61,12 +64,18 @@ def local(
             relay.join(_DRAIN_SECONDS)
             ending = how_it_ended(_stop(server))
             raise _failed(f"{ending} before it was ready:\n{''.join(last_lines).rstrip()}")
-        with Client(json.loads(line)["grpc"]) as client:
+        with Client(json.loads(line)["grpc"], api_key=keys[0] if keys else None) as client:
             yield client
     finally:
         with server.stdin, server.stdout:
             _stop(server)
         relay.join(_DRAIN_SECONDS)
+
+
+def _flag_value(value: object) -> object:
+    if isinstance(value, dict):
+        return json.dumps(value)
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _relay(log: IO[str], last_lines: deque[str]) -> None:
@@ -80,7 +89,7 @@ def _relay(log: IO[str], last_lines: deque[str]) -> None:
 
 
 def _stop(server: subprocess.Popen[str]) -> int:
-    server.terminate()
+    server.send_signal(signal.SIGINT)  # SIGTERM would wait for the requests that still run
     with suppress(subprocess.TimeoutExpired):
         server.wait(_STOP_SECONDS)
     server.kill()

@@ -1,5 +1,6 @@
 """From a prompt, images and options to the request on the wire."""
 
+import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
@@ -68,6 +69,8 @@ def requests_of(
 ) -> Iterable[Request]:
     if isinstance(prompts, str):
         raise invalid("generate_all takes a list of prompts; for one, call generate")
+    if "images" in shared:
+        raise invalid("generate_all takes no images; give each prompt as Request(prompt, images)")
     if concurrency < 1:
         raise invalid(f"concurrency is {concurrency}; it must be at least 1")
     each = (one if isinstance(one, Request) else Request(one) for one in prompts)
@@ -94,6 +97,8 @@ def request_message(request: Request) -> api.GenerateRequest:
             try:
                 if isinstance(part, str):
                     turn.parts.add(text=part)
+                elif isinstance(part, Mapping):
+                    raise TypeError("a part is a string or an image here, not OpenAI's dict")
                 else:
                     turn.parts.add(image=image_message(part))
             except Error as error:
@@ -107,6 +112,8 @@ def _set_option(message: api.GenerateRequest, name: str, value: Any) -> None:
     if name in ("stop", "choice") and isinstance(value, str):
         value = [value]
     if name == "json_schema" and not isinstance(value, str):
+        if not isinstance(value, Mapping):
+            raise TypeError("give a dict, such as a pydantic model's model_json_schema()")
         value = json.dumps(dict(value), allow_nan=False)
     field: dict[str, Any] = {name: {"options": value} if name == "choice" else value}
     if name in _FORMS:
@@ -147,5 +154,5 @@ def _turns(prompt: Prompt, images: Images) -> list[tuple[str, list[Any]]]:
 
 
 def _listed(value: object) -> list[Any]:
-    single = isinstance(value, str | bytes | bytearray | memoryview | Mapping)
+    single = isinstance(value, str | bytes | bytearray | memoryview | Mapping | io.IOBase)
     return list(value) if isinstance(value, Iterable) and not single else [value]

@@ -1,6 +1,7 @@
 """The whole decoder as it runs on a GPU: Triton kernels, padded replays and overlapped steps."""
 
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -53,6 +54,9 @@ def test_a_served_batch_gives_the_tokens_of_transformers(model, ranks):
             service.stream(CHATS[1], max_tokens=LENGTH, stop_token_ids=[expected[1][4]]),
             service.stream(CHATS[2], max_tokens=LENGTH, repetition_penalty=0.2),
         ]
+        if find_spec("llguidance"):  # a form needs each token on the host too
+            form = {"structured_outputs": {"regex": "1猫"}, "ignore_eos": False}
+            assert service.generate(CHATS[2], **form).choices[0].text == "1猫"
         answers = [
             [id_ for piece in stream for id_ in piece.choice.token_ids] for stream in streams
         ]

@@ -1,8 +1,10 @@
 """Random walks through each form's allowed tokens, judged by jsonschema and re."""
 
+import asyncio
 import json
 import random
 import re
+import threading
 
 import jsonschema
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 from tilewire.errors import Reason, RequestError
 from tilewire.sampling import Sampling
 from tilewire.v1.inference_pb2 import StructuredOutputs
+from tilewire_decoder.grammars import trial
 from tilewire_decoder.grammars.compiler import Compiler
 
 pytestmark = pytest.mark.anyio
@@ -70,6 +73,24 @@ async def test_every_walk_through_a_regex_matches_it():
 
 async def test_walks_reach_every_choice_and_nothing_else():
     assert set(await walks(choice={"options": OPTIONS})) == set(OPTIONS)
+
+
+async def test_a_long_compile_holds_up_no_other(monkeypatch):
+    compiler, began, may_end = Compiler(), threading.Event(), threading.Event()
+
+    def slow_for_one(tokenizer, grammar, real=trial.started_matcher):
+        if "large" in grammar:
+            began.set()
+            may_end.wait(30)
+        return real(tokenizer, grammar)
+
+    monkeypatch.setattr(trial, "started_matcher", slow_for_one)
+    large = asyncio.create_task(compiled(compiler=compiler, regex="large"))
+    assert await asyncio.to_thread(began.wait, 30)
+    small = await compiled(compiler=compiler, regex="small")
+    assert (allowed(small, []), large.done()) == ([ord("s")], False)
+    may_end.set()
+    assert allowed(await large, []) == [ord("l")]
 
 
 async def test_a_resumed_answer_goes_on_where_it_was():

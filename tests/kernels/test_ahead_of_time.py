@@ -20,7 +20,7 @@ def compile_for(capability):
 
 @pytest.fixture(scope="module")
 def compiled():
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(len(SHARED_BYTES)) as pool:
         return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
 
 

@@ -43,7 +43,7 @@ def detached(error: Error) -> Error:
 
 _UNREACHED = (
     "UNAVAILABLE",
-    ("did not answer ({}); check that it runs, its gRPC port, and whether it uses TLS"),
+    "did not answer ({}); check that it runs, its gRPC port, and whether it uses TLS",
 )
 # For statuses that gRPC itself or a proxy made. Our own overload always comes with its reason.
 _BARE = {

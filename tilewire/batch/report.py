@@ -10,7 +10,7 @@ from tilewire.client import Answer, Error
 
 _LOG_SECONDS = 30
 _FAILURES_SHOWN = 5
-_METER = "{n:,} of {total:,} ({percentage:.0f}%), {rate_fmt}, {remaining} left{postfix}"
+_METER = "{n:,} of {total:,} ({percentage:.0f}%), {rate_noinv_fmt}, {remaining} left{postfix}"
 
 
 def say(text: str) -> None:

@@ -97,7 +97,8 @@ def test_padded_replays_give_the_logits_of_eager_steps(model, rank, monkeypatch)
 
     def logits(which):
         for runs in steps:
-            tokens = [7 * at % 200 for start, end, _ in runs for at in range(start, end)]
+            # None is the padding's token 0, or a padding row could overwrite it unnoticed.
+            tokens = [own[0] + 7 * at for start, end, own in runs for at in range(start, end)]
             yield which.compute(Plan(1, tokens, range(len(tokens)), runs)).clone()
 
     replayed, replay = [], rank._graphs.replay

@@ -1,3 +1,4 @@
+import asyncio
 import io
 import json
 import os
@@ -6,6 +7,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pillow_heif
@@ -14,9 +16,12 @@ from PIL import Image
 
 from tests.support.chats import saved
 from tests.support.processes import started, tilewire, wait_until
+from tilewire.batch import asking
 from tilewire.batch.folder import read_folder
-from tilewire.batch.inputs import Notes
+from tilewire.batch.inputs import Input, Notes
 from tilewire.batch.manifest import read_manifest
+from tilewire.batch.window import Window
+from tilewire.client import Error
 from tilewire.v1 import inference_pb2 as api
 from tilewire.v1 import inference_pb2_grpc as stubs
 
@@ -134,6 +139,35 @@ def test_format_1_resumes_and_only_as_the_same_job(scripted, tmp_path):
     assert (out.read_bytes(), rows.read_bytes()) == before
     rows.write_text("id,prompt\na,changed\n")
     assert "'a' has changed" in run().stderr
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("draining", "outcome"), [(True, "answer"), (False, "UNAVAILABLE")])
+async def test_an_input_is_blamed_only_if_later_ones_are_answered(monkeypatch, draining, outcome):
+    """A server that is stopping refuses new requests while it finishes those that it has."""
+    monkeypatch.setattr(asking, "_FIRST_PAUSE", 0.001)
+    info = SimpleNamespace(model="m", fingerprint="f", max_dynamic_patch=1)
+    ends = {str(index): asyncio.Event() for index in range(5)}
+    others, left = {}, [*ends]
+
+    def ask(prompt):
+        return asyncio.create_task(asker.ask(Input(prompt, prompt), Path()))
+
+    async def generate(prompt, _images, **_options):
+        if prompt in ends:
+            await ends[prompt].wait()
+        elif left:  # one other is answered, and then this one fails
+            ends[other := left.pop()].set()
+            await (others.get(other) or ask(other))
+            raise Error(grpc.StatusCode.UNAVAILABLE, "UNAVAILABLE", "refused")
+        return "answer"
+
+    client = SimpleNamespace(generate=generate, model_info=lambda **_: asyncio.sleep(0, info))
+    asker = asking.Asker(client, info, {}, Window(8), patience=60)
+    if draining:
+        others |= {prompt: ask(prompt) for prompt in ends}
+    result = await ask("refused")
+    assert getattr(result, "reason", result) == outcome
 
 
 def test_a_folder_yields_its_images_and_notes_the_rest(tmp_path):

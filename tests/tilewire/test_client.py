@@ -62,23 +62,23 @@ def test_answers_logprobs_and_urls_arrive_as_the_stub_gives_them(service):
 
 
 def test_leaving_a_stream_frees_its_request(service):
-    # Left alone, these would still be running when the decoder is asked.
-    endless = {"n": 64, "ignore_eos": True}
+    # Far more than gRPC buffers, so that the answers cannot end unread.
+    endless = {"n": 128, "logprobs": 20, "ignore_eos": True}
 
     async def leave():
         async with tilewire.AsyncClient(service.address) as client:
             async with client.stream("Hi", **endless) as pieces:
                 await anext(pieces)
+            await asyncio.to_thread(service.wait_until_nothing_is_held)
             with pytest.raises(tilewire.Error, match="read it inside its `with` block"):
                 await anext(pieces)
-            await asyncio.to_thread(service.wait_until_nothing_is_held)
 
     with tilewire.Client(service.address) as client:
         with client.stream("Hi", **endless) as pieces:
             next(pieces)
+        service.wait_until_nothing_is_held()
         with pytest.raises(tilewire.Error, match="read it inside its `with` block"):
             next(pieces)
-        service.wait_until_nothing_is_held()
     asyncio.run(leave())
 
 

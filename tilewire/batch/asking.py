@@ -30,6 +30,7 @@ class Asker:
         self._client, self._info, self._window, self._patience = client, info, window, patience
         self._options = options | Options(model=info.model)
         self._answered_at = time.monotonic()
+        self._accepted_at = self._answered_at  # when the newest request to be answered was sent
         self._was_away = False
 
     async def ask(self, one: Input, folder: Path) -> Answer | Error:
@@ -49,6 +50,7 @@ class Asker:
                 error = detached(caught)
             else:
                 self._answered_at = time.monotonic()
+                self._accepted_at = max(self._accepted_at, sent_at)
                 self._window.answered(self._answered_at - sent_at)
                 return answer
 
@@ -59,8 +61,9 @@ class Asker:
                 case "UNAVAILABLE":
                     self._was_away = True
                     _give_up_if(silence > self._patience, silence, error)
-                    # Others were answered since it last failed, so it may be the cause.
-                    strikes += last_failure is not None and self._answered_at > last_failure
+                    # It may be the cause if others, sent since it last failed, were answered.
+                    # Earlier ones show nothing: a server that is stopping still finishes them.
+                    strikes += last_failure is not None and self._accepted_at > last_failure
                 case "FETCH_FAILED":
                     strikes += 1
                 case "MODEL_NOT_FOUND" | "UNAUTHENTICATED" | "PERMISSION_DENIED":

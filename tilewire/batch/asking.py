@@ -30,6 +30,7 @@ class Asker:
         self._client, self._info, self._window, self._patience = client, info, window, patience
         self._options = options | Options(model=info.model)
         self._answered_at = time.monotonic()
+        self._accepted_at = self._answered_at  # when the newest request to be answered was sent
         self._was_away = False
 
     async def ask(self, one: Input, folder: Path) -> Answer | Error:
@@ -49,6 +50,7 @@ class Asker:
                 error = detached(caught)
             else:
                 self._answered_at = time.monotonic()
+                self._accepted_at = max(self._accepted_at, sent_at)
                 self._window.answered(self._answered_at - sent_at)
                 return answer
 
@@ -56,24 +58,26 @@ class Asker:
             first_failure = first_failure or now
             silence = now - max(first_failure, self._answered_at)
             match error.reason:
-                case "OVERLOADED":
-                    self._window.refused(sent_at, now)
-                    _give_up_if(silence > max(self._patience, DEFAULT_TIMEOUT), silence, error)
                 case "UNAVAILABLE":
                     self._was_away = True
                     _give_up_if(silence > self._patience, silence, error)
-                    # Others were answered since it last failed, so it may be the cause.
-                    strikes += last_failure is not None and self._answered_at > last_failure
+                    # It may be the cause if others, sent since it last failed, were answered.
+                    # Earlier ones show nothing: a server that is stopping still finishes them.
+                    strikes += last_failure is not None and self._accepted_at > last_failure
                 case "FETCH_FAILED":
                     strikes += 1
                 case "MODEL_NOT_FOUND" | "UNAUTHENTICATED" | "PERMISSION_DENIED":
                     raise StartupError(f"{error}. Once that is mended, {_RESUME}")
+                case _ if is_passing(error):
+                    self._window.refused(sent_at, now)
+                    _give_up_if(silence > max(self._patience, DEFAULT_TIMEOUT), silence, error)
                 case _:
                     return error
             if strikes == _TRIES:
                 return error
             last_failure = now
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            asked = min(error.retry_after or 0, DEFAULT_TIMEOUT)
+            await asyncio.sleep(asked + pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _check_model(self) -> None:
@@ -88,6 +92,11 @@ class Asker:
                     f"the server came back as {info}, not {self._info}. Restore it, and {_RESUME}"
                 )
             self._was_away = False
+
+
+def is_passing(error: Error) -> bool:
+    """Whether it tells of the server's state, and nothing of the request."""
+    return error.reason in ("OVERLOADED", "UNAVAILABLE") or error.retry_after is not None
 
 
 def _give_up_if(too_long: bool, silence: float, error: Error) -> None:

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tilewire.hashing import digest
 from tilewire.sampling import Sampling
-from tilewire.tiles import digest
 from tilewire.v1.inference_pb2 import Logprob, TokenLogprobs
 from tilewire_kernels.transfers import Transfers
 

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from tilewire.cli.batch import batch_command
+from tilewire.cli.bench import bench
 from tilewire.cli.check import check as check_model
 from tilewire.cli.flags import LOG_FLAGS, TRUST_REMOTE_CODE, flag, flag_names
 from tilewire.cli.process import run_process
@@ -55,6 +56,7 @@ _RUN_FLAGS = [
     "max_tokens",
     "max_dynamic_patch",
     "dtype",
+    "quantization",
     "device",
     "attention_backend",
     "disable_kernel",
@@ -112,6 +114,7 @@ def serve(model: str, report_addresses: bool, **values: Any) -> None:
 
 main.add_command(batch_command([name for name in _SERVE_FLAGS if name not in _FOR_OTHER_CLIENTS]))
 main.add_command(status)
+main.add_command(bench)
 
 
 @main.command(params=[flag("lora"), TRUST_REMOTE_CODE])

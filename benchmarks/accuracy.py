@@ -23,7 +23,10 @@ from benchmarks.engines import started
 from benchmarks.workload import PANORAMA, PHOTOS
 from tilewire.bench.table import markdown
 
-_FILES = "astronaut.png chelsea.png coffee.png rocket.jpg motorcycle_left.png camera.png coins.png page.png"
+_FILES = [
+    *("astronaut.png", "camera.png", "chelsea.png", "coffee.png"),
+    *("coins.png", "motorcycle_left.png", "page.png", "rocket.jpg"),
+]
 _QUESTIONS = [
     "Describe this image in detail.",
     "What colours do you see, and where?",
@@ -73,7 +76,7 @@ def record(output: Path, server: str) -> None:
     """SERVER is a URL, or a command with {port} in it."""
     answers = []
     with tempfile.TemporaryDirectory() as logs, started("server", server, Path(logs)) as engine:
-        for name in _FILES.split():
+        for name in _FILES:
             file = io.BytesIO()
             ImageOps.fit(Image.open(PHOTOS / name).convert("RGB"), PANORAMA).save(file, "PNG")
             answers += [_answer(engine.url, file.getvalue(), question) for question in _QUESTIONS]

@@ -21,7 +21,7 @@ from tilewire.client.connection import KEY_VARIABLE
 from tilewire.client.errors import Error
 from tilewire.progress import START_SECONDS
 
-_PRIVATE = {"host": "127.0.0.1", "port": 0, "grpc_port": 0}
+_PRIVATE = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "disable_log_requests": True}
 _STOP_SECONDS, _DRAIN_SECONDS = 30, 5
 _LINES_KEPT = 20
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from tilewire.hashing import digest
 from tilewire.internal.v1.decoder_pb2 import Spellings
-from tilewire.tiles import digest
 from tilewire.v1.inference_pb2 import TokenLogprobs
 from tilewire_gateway.tokenizer import Tokenizer
 

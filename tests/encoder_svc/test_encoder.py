@@ -1,7 +1,7 @@
 """Batching, sharing and cancelling, with the real tower behind a gate that the test opens."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import pytest
 
@@ -10,9 +10,11 @@ from tests.support.tiny import ROWS_PER_TILE, WIDTH
 from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1.encoder_pb2 import StageRequest
 from tilewire.model.opening import open_model
+from tilewire.serving.worker import Stopwatch
 from tilewire_encoder.batcher import Batcher
 from tilewire_encoder.budget import Budget
 from tilewire_encoder.cache import TileCache
+from tilewire_encoder.cutting import Cutter
 from tilewire_encoder.encoder import Encoder
 from tilewire_encoder.runner import Runner
 from tilewire_encoder.staging import Staging
@@ -33,11 +35,10 @@ class Rig:
         description = model.description
         self.runner = Runner(model, choose_kernels("float32"))
         self.batches, self.gate = [], asyncio.Semaphore(0)
-        self.staging, self.cache = Staging(1 << 20), TileCache(cache_tiles * TILE_BYTES)
+        self.staging, self.cache = Staging(1 << 20, 40), TileCache(cache_tiles * TILE_BYTES)
         self.batcher = Batcher(self._encode, batch_tiles)
-        self.encoder = Encoder(
-            description.tiling, self.staging, self.cache, self.batcher, batch_tiles
-        )
+        cutter = Cutter(description.tiling, 1 << 30, Stopwatch())
+        self.encoder = Encoder(cutter, self.staging, self.cache, self.batcher, batch_tiles)
 
     async def _encode(self, tiles):
         self.batches.append(len(tiles))
@@ -48,9 +49,9 @@ class Rig:
         for _ in range(batches):
             self.gate.release()
 
-    def pull(self, key, tiles):
+    def pull(self, key, tiles, ahead=0):
         async def collect():
-            return [tile.data async for tile in self.encoder.pull(key, tiles)]
+            return [tile.data async for tile in self.encoder.pull(key, tiles, ahead)]
 
         return asyncio.create_task(collect())
 
@@ -148,12 +149,12 @@ async def test_decodes_share_the_budget_in_order_and_an_oversized_one_goes_alone
 
     async def decode(size):
         async with budget.spend(size):
-            seen.append((size, budget.used_bytes))
+            seen.append((size, budget.used))
             await asyncio.sleep(0.001)
 
     async with asyncio.timeout(60):
         await asyncio.gather(*map(decode, [60, 40, 500, 1]))
-    assert (seen, budget.used_bytes) == ([(60, 60), (40, 100), (500, 500), (1, 1)], 0)
+    assert (seen, budget.used) == ([(60, 60), (40, 100), (500, 500), (1, 1)], 0)
 
 
 async def test_a_file_is_held_to_the_size_that_it_was_staged_with(tiny):
@@ -162,3 +163,20 @@ async def test_a_file_is_held_to_the_size_that_it_was_staged_with(tiny):
         image.pixels = 100
         with r.staging.hold(image), pytest.raises(RequestError, match="over the limit of 100;"):
             await r.pull(b"understated", range(1))
+
+
+async def test_one_tile_is_not_stuck_behind_a_request_of_64_images(tiny):
+    async with rig(tiny) as r:
+        with ExitStack() as stack:
+            names = [bytes([number]) for number in range(64)]
+            r.staging._capacity_bytes = 1 << 30
+            for name in names:
+                stack.enter_context(r.staging.hold(staged(name, ROCKET)))
+            large = [r.pull(name, range(13), 13 * name[0]) for name in names]
+            await until(lambda: len(r.batcher._queue) == 3 * 13 - 1)
+            small = r.pull(b"cat", range(1))
+            await until(lambda: len(r.batcher._queue) == 3 * 13)
+            r.let_through(2)
+            await small
+            for pull in large:
+                pull.cancel()

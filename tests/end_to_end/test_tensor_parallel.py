@@ -12,6 +12,7 @@ import torch
 
 from tests.soak import FLAGS, soak
 from tests.support.chats import CHATS, ask
+from tests.support.fleet import free_port
 from tests.support.internvl import InternVl
 from tests.support.pipeline import Pipeline
 from tests.support.processes import (
@@ -134,7 +135,8 @@ def test_ranks_on_one_machine_listen_only_on_loopback(four):
 def test_a_killed_or_frozen_rank_ends_the_group_and_clients_hear_of_it(
     internvl, rank, number, busy, message
 ):
-    with separate_tiers(internvl.original, [], "--tp=2", "--step-timeout=3") as tiers:
+    flags, impatient = ["--tp=2", "--step-timeout=3"], ["--failover-timeout=0"]
+    with separate_tiers(internvl.original, [], *flags, gateway_flags=impatient) as tiers:
         ranks = ranks_of(tiers.decoder)
         if busy:
             stream = tiers.stream(ask("Hi"), max_tokens=1000)
@@ -148,11 +150,6 @@ def test_a_killed_or_frozen_rank_ends_the_group_and_clients_hear_of_it(
         assert tiers.decoder.popen.wait(30) == 1
         tiers.decoder.logged(message)
         assert_all_end(ranks.values())
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def assert_decoder_answers(internvl, address):
@@ -175,7 +172,7 @@ def test_a_group_across_two_nodes_answers_and_ends_as_one(internvl, monkeypatch)
         started("decoder", internvl.original, *flags, "--node-rank=1") as second,
     ):
         assert_decoder_answers(internvl, first.logged(r"ready on (\S+)")[1])
-        second.popen.terminate()
+        second.popen.send_signal(signal.SIGINT)
         assert first.popen.wait(30) == 1
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import grpc
@@ -15,9 +16,12 @@ from benchmarks.staging import staged
 from benchmarks.workload import PHOTO, questions
 from tests.support.processes import started
 from tests.support.real_shapes import write_config
+from tilewire.cli.flags import flag, flag_names
+from tilewire.internal.v1.replica_pb2 import Fingerprints
 from tilewire.model.catalog import describe
-from tilewire.serving.replicas import watch_replicas
+from tilewire.serving.fleet import Fleet
 from tilewire.serving.rpc import CHANNEL_OPTIONS
+from tilewire.settings import TierSettings
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.scheduling.request import Tile
 from tilewire_kernels.reference import Kernels
@@ -26,7 +30,6 @@ _PULLS = 8
 
 
 def embedding_stream(rounds: int, scratch: Path) -> Iterator[Limited]:
-
     small = {
         "num_hidden_layers": 1,
         "hidden_size": 64,
@@ -49,24 +52,36 @@ def embedding_stream(rounds: int, scratch: Path) -> Iterator[Limited]:
 
 
 async def _rates(rounds: int, folder: Path, encoder: str, bare: str) -> tuple[list[float], ...]:
-
     model = describe(folder)
     rows, width = model.tiling.rows_per_tile, model.language.width
     async with (
-        watch_replicas([encoder], "encoder", model.fingerprint) as replicas,
-        staged(replicas[0].channel, questions(1, PHOTO)[0].image, model.tiling) as pull,
+        _watched(encoder) as fleet,
+        staged(fleet.ready[0].channel, questions(1, PHOTO)[0].image, model.tiling) as pull,
         grpc.aio.insecure_channel(bare, options=CHANNEL_OPTIONS) as channel,
     ):
-        await replicas[0].refresh()
-        info, tile_bytes = replicas[0].info, 2 * rows * width
-        encoders = Encoders(replicas, info.fingerprints.vision, width, Kernels(torch.bfloat16))
+        info, tile_bytes = fleet.ready[0].info, 2 * rows * width
+        encoders = Encoders(fleet, info.fingerprints.vision, width, Kernels(torch.bfloat16))
         tiles = [Tile(index * rows, rows, 0, index, b"") for index in range(pull.tile_count)]
         streams = (
-            lambda: encoders.pull(info.replica_id, pull.image_key, tiles, 600),
+            lambda: encoders.pull(info.replica_id, pull.image_key, tiles, 0, lambda: None),
             lambda: channel.unary_stream("/Bare/Send")(b"%d %d" % (len(tiles), tile_bytes)),
         )
         rates = [[await _rate(s, tile_bytes) for s in streams] for _ in range(rounds + 1)]
     return tuple(map(list, zip(*rates[1:], strict=True)))  # the first fills the encoder's cache
+
+
+@asynccontextmanager
+async def _watched(encoder: str) -> AsyncIterator[Fleet]:
+    defaults = {name: flag(name).default for name in flag_names(TierSettings)}
+    fleet = Fleet("encoder", [encoder], Fingerprints(), TierSettings(model="", **defaults))
+    watch = asyncio.create_task(fleet.watch())
+    try:
+        async with asyncio.timeout(60):
+            while not fleet.ready:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+        yield fleet
+    finally:
+        watch.cancel()
 
 
 async def _rate(stream: Callable[[], AsyncIterator[object]], tile_bytes: int) -> float:

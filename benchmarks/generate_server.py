@@ -126,9 +126,12 @@ def main() -> None:
         settings = {"INFERENCE_PRECISION_HINT": precision, "KV_CACHE_PRECISION": precision}
         model = OVModelForVisualCausalLM.from_pretrained(flags.openvino, ov_config=settings)
         dtype = torch.float32  # of its inputs
+        # It needs transformers 4, where the faster image processor is not the default.
+        processor = AutoProcessor.from_pretrained(flags.model, use_fast=True)
     else:
         model = AutoModelForImageTextToText.from_pretrained(flags.model, dtype=dtype)
-    server = Server(model, AutoProcessor.from_pretrained(flags.model), dtype)
+        processor = AutoProcessor.from_pretrained(flags.model)
+    server = Server(model, processor, dtype)
 
     async def models(_request: web.Request) -> web.Response:
         return web.json_response({"data": [{"id": flags.model}]})

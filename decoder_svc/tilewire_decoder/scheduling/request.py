@@ -76,6 +76,8 @@ class Request:
     def runnable(self) -> int:
         """How many tokens could be computed now. 0 means that it only waits for a tile."""
         index = self.consumed
+        if index == len(self.tiles):
+            return len(self.tokens) - self.computed
         while index in self.arrived:
             index += 1
         end = self.tiles[index].offset if index < len(self.tiles) else len(self.tokens)

@@ -24,7 +24,7 @@ _TURN = attrgetter("turn")
 _SOLO_STEPS = 4  # in a row, before the other requests get one
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Output:
     request: Request
     token: int
@@ -89,47 +89,55 @@ class Scheduler:
             self._solo_steps = 0
 
         # Decodes go first, so that a long prompt never stalls answers under way.
-        active.sort(key=lambda request: (request.uncomputed > 1, request.turn))
-        chunks, budget = [], self._max_tokens
-        for request in active[: self._max_sequences]:
-            if budget:
-                chunks.append(Chunk.of(request, min(request.runnable, budget)))
-                budget -= chunks[-1].end - chunks[-1].start
-        for chunk in chunks:
-            self._advance(chunk)
+        active.sort(key=_TURN)
+        chunks: list[Chunk] = []
+        prompts, most = [], min(self._max_sequences, self._max_tokens)
+        for request in active:
+            if request.uncomputed > 1:
+                prompts.append(request)
+            elif len(chunks) < most:
+                chunks.append(self._advance(request, 1))
+        budget = self._max_tokens - len(chunks)
+        for request in prompts[: self._max_sequences - len(chunks)]:
+            if tokens := min(request.runnable, budget):
+                chunks.append(self._advance(request, tokens))
+                budget -= tokens
         self._tokens_done += self._max_tokens - budget
         return chunks
 
     def commit(self, step: Step, tokens: Sequence[int | None]) -> list[Output]:
         """`tokens` has an entry for each chunk: its sampled token, if it samples."""
-        outputs = []
+        outputs, size = [], self.pool.block_size
         for chunk, token in zip(step, tokens, strict=True):
             request = chunk.request
             if request.has_left:
                 continue
-            if chunk.blocks is request.blocks:  # or it has been preempted since
+            # With other blocks, it has been preempted since.
+            if chunk.start // size < chunk.end // size and chunk.blocks is request.blocks:
                 self._publish(chunk)
             if token is None:
                 continue
             request.tokens[chunk.end : chunk.end + 1] = [token]
             if request.probation:
                 request.probation -= 1
-            stopped = token in request.sampling.stop_token_ids
-            outputs.append(Output(request, token, stopped, chunk.is_last))
-            if stopped or chunk.is_last:
+            stopped, at_length = token in request.sampling.stop_token_ids, chunk.is_last
+            outputs.append(Output(request, token, stopped, at_length))
+            if stopped or at_length:
                 self.remove(request)
         return outputs
 
-    def _advance(self, chunk: Chunk) -> None:
-        request = chunk.request
+    def _advance(self, request: Request, tokens: int) -> Chunk:
+        chunk = Chunk.of(request, tokens)
         request.computed = chunk.end
         if chunk.inlays:
             self.buffer.follow(request)
         if chunk.samples and not chunk.is_last:
             request.tokens.append(PENDING)
+        return chunk
 
     def _grow_running(self) -> None:
-        for request in list(self._running):
+        size = self.pool.block_size
+        for request in [r for r in self._running if len(r.tokens) > len(r.blocks) * size]:
             while request.blocks and len(request.blocks) < self._blocks_for(request):
                 if self.pool.available:
                     request.blocks.append(self.pool.take())
@@ -224,10 +232,9 @@ class Scheduler:
 
     def _publish(self, chunk: Chunk) -> None:
         size = self.pool.block_size
-        if filled := range(chunk.start // size, chunk.end // size):
-            keys = chunk.request.block_keys(filled.stop, size)
-            for index in filled:
-                self.pool.publish(chunk.blocks[index], keys[index])
+        keys = chunk.request.block_keys(chunk.end // size, size)
+        for index in range(chunk.start // size, len(keys)):
+            self.pool.publish(chunk.blocks[index], keys[index])
 
     def _release(self, request: Request) -> None:
         self.pool.release(request.blocks)

@@ -17,7 +17,7 @@ class Inlay:
     rows: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it four times as slow to build
 class Chunk:
     """A run of one request's tokens: one to decode, or any part of a prompt.
 
@@ -39,6 +39,9 @@ class Chunk:
     @classmethod
     def of(cls, request: Request, count: int) -> Self:
         start, end = request.computed, request.computed + count
+        samples = end == len(request.tokens)
+        if request.consumed == request.reserved:
+            return cls(request, start, end, request.blocks, (), samples)
         inlays = []
         for index in range(request.consumed, request.reserved):
             tile = request.tiles[index]
@@ -46,7 +49,7 @@ class Chunk:
                 break
             low, high = max(start, tile.offset), min(end, tile.end)
             inlays.append(Inlay(low - start, request.arrived[index], low - tile.offset, high - low))
-        return cls(request, start, end, request.blocks, inlays, end == len(request.tokens))
+        return cls(request, start, end, request.blocks, inlays, samples)
 
 
 Step = Sequence[Chunk]

@@ -68,7 +68,12 @@ async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None])
         service, app = InferenceService(gateway, entrance), http_door(gateway, entrance, most)
         add = partial(inference_pb2_grpc.add_InferenceServiceServicer_to_server, service)
         async with (
-            probe_server(settings, entrance.problem, partial(metrics.scrape, fleets)),
+            probe_server(
+                settings,
+                entrance.problem,
+                partial(metrics.scrape, fleets),
+                partial(router.problem, True),
+            ),
             http_server(app, settings.host, settings.port, "--port", identity) as http_port,
             grpc_server(address(settings.grpc_port), add, [name], identity, most) as grpc,
         ):

@@ -75,8 +75,8 @@ _RUN_FLAGS = [
 def main() -> None:
     """Serve vision-language models.
 
-    MODEL is a hub name or a folder. Every flag has a variable: TILEWIRE_MAX_MODEL_LEN sets
-    --max-model-len.
+    MODEL is a folder, a hub name or NAME@REVISION. Every flag has a variable:
+    TILEWIRE_MAX_MODEL_LEN sets --max-model-len.
     """
 
 

@@ -11,7 +11,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 def locate(model: str, *, weights: bool) -> Path:
-    """The model's folder. A hub model is downloaded first, with progress on stderr."""
+    """The model's folder. A hub's NAME or NAME@REVISION is downloaded first."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
@@ -21,8 +21,13 @@ def locate(model: str, *, weights: bool) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and needless for a folder
 
     patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
+    name, _, revision = model.partition("@")
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                name, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
     except Exception as error:  # the hub's errors share no base class with its HTTP client's
         raise StartupError(
             f"{model} is not a folder, and could not be downloaded from the hub: {error}\n"

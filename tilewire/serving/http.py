@@ -53,6 +53,7 @@ async def probe_server(
     settings: TierSettings,
     problem: Callable[[], object],
     metrics: Callable[[], Awaitable[bytes]] = own_metrics,
+    image_problem: Callable[[], object] = lambda: None,
 ) -> AsyncIterator[None]:
     """Without TLS or keys, which a kubelet's probes cannot present."""
     if settings.metrics_port is None:
@@ -62,17 +63,16 @@ async def probe_server(
     async def scrape(_request: web.Request) -> web.Response:
         return metrics_response(await metrics())
 
-    async def health(_request: web.Request) -> web.Response:
-        found = problem()
+    async def health(request: web.Request) -> web.Response:
+        found = problem() or (request.path.endswith("images") and image_problem())
         return web.Response(status=503 if found else 200, text=f"{found or 'ok'}\n")
 
     async def live(_request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     app = web.Application()
-    app.add_routes(
-        [web.get("/metrics", scrape), web.get("/health", health), web.get("/live", live)]
-    )
+    app.add_routes([web.get("/metrics", scrape), web.get("/live", live)])
+    app.add_routes(web.get(path, health) for path in ("/health", "/health/images"))
     async with http_server(app, settings.host, settings.metrics_port, "--metrics-port") as port:
         logger.info("metrics on http://%s/metrics", host_and_port(settings.host, port))
         yield

@@ -13,7 +13,7 @@ demo: $(VENV)/installed
 		"$$($(BIN)/python -c 'import skimage.data; print(skimage.data.data_dir)')/rocket.jpg"
 
 test: $(VENV)/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

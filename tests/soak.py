@@ -21,6 +21,7 @@ FLAGS = [
     "--max-num-batched-tokens=256",
     "--kv-cache-memory-bytes=1280KiB",
     "--embedding-buffer-bytes=160KiB",
+    "--max-queued-tiles=4096",  # so that nobody is refused
 ]
 
 

@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from urllib.error import HTTPError
 
 import psutil
 import pytest
@@ -55,15 +56,18 @@ class Pod:
         return False
 
     def live(self):
-        """Nothing is restarted: a container that ends by itself ends its pod."""
-        self.node.cluster.call(
-            f"{self.path}/binding", {"metadata": {"name": self.name}, "target": {"name": "local"}}
-        )
+        """Nothing is restarted: a container that ends stays so."""
+        binding = {"metadata": {"name": self.name}, "target": {"name": "local"}}
+        try:
+            self.node.cluster.call(f"{self.path}/binding", binding)
+        except HTTPError:  # deleted meanwhile
+            return
         for container in [*self.spec.get("initContainers", ()), *self.spec["containers"]]:
             if not (self.status or self.deleted.is_set()):
                 self.status = self._run(container)
         self.has_ended = True
-        self._report(False, "Failed" if self.status else "Succeeded")
+        ending = "Failed" if self.status else "Succeeded"
+        self._report(False, "Running" if self.spec["restartPolicy"] == "Always" else ending)
         self.deleted.wait()
         with suppress(OSError):
             self.node.cluster.call(f"{self.path}?gracePeriodSeconds=0", method="DELETE")
@@ -218,9 +222,9 @@ def running_node(cluster, namespace, folder):
             yield node
         finally:
             node.closing.set()
-            failure = watching.exception()
+            watching.exception()  # waits for it
             for pod in node.pods.values():
                 pod.deleted.set()
                 for log in pod.folder.glob("log"):
                     print(pod.name, log.read_text()[-2000:], sep="\n")
-            assert not failure
+            watching.result()

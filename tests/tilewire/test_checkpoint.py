@@ -18,6 +18,7 @@ from tilewire.errors import Reason, RequestError, StartupError
 from tilewire.model.catalog import describe
 from tilewire.model.opening import open_model
 from tilewire_encoder.runner import Runner
+from tilewire_kernels.reference import Kernels
 
 NORM, BIAS = "language_model.model.norm.weight", "mlp1.3.bias"
 TABLE = "language_model.model.embed_tokens.weight"
@@ -186,7 +187,7 @@ def test_configs_may_have_a_byte_order_mark_crlf_and_whole_floats(copy, internvl
 @pytest.mark.parametrize(("poisoned", "spared"), [(NORM, "encoder"), (BIAS, "decoder")])
 def test_each_tier_reads_only_its_own_weights(copy, poisoned, spared):
     rewrite(copy, lambda tensors: tensors[poisoned].fill_(torch.inf))
-    loaders = {"encoder": lambda model: Runner(model, "float32", "cpu"), "decoder": load_rank}
+    loaders = {"encoder": lambda model: Runner(model, Kernels(torch.float32)), "decoder": load_rank}
     loaders.pop(spared)(model := open_model(str(copy)))
     with pytest.raises(StartupError, match=poisoned):
         loaders.popitem()[1](model)

@@ -13,6 +13,7 @@ from tilewire.cli.batch import batch_command
 from tilewire.cli.bench import bench
 from tilewire.cli.check import check as check_model
 from tilewire.cli.flags import LOG_FLAGS, TRUST_REMOTE_CODE, flag, flag_names
+from tilewire.cli.plan import plan
 from tilewire.cli.process import run_process
 from tilewire.cli.status import status
 from tilewire.cli.supervisor import supervise
@@ -115,6 +116,7 @@ def serve(model: str, report_addresses: bool, **values: Any) -> None:
 main.add_command(batch_command([name for name in _SERVE_FLAGS if name not in _FOR_OTHER_CLIENTS]))
 main.add_command(status)
 main.add_command(bench)
+main.add_command(plan)
 
 
 @main.command(params=[flag("lora"), TRUST_REMOTE_CODE])

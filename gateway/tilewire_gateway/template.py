@@ -12,7 +12,7 @@ from tilewire.errors import Reason, RequestError, StartupError
 from tilewire.model.description import Chat
 from tilewire.model.files import read_optional_json, read_text
 from tilewire.v1.inference_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_USER, Message, Part
-from tilewire_gateway.tokenizer import Tokenizer
+from tilewire_gateway.tokenizer import Tokenizer, any_of
 
 _ROLES = {ROLE_SYSTEM: "system", ROLE_USER: "user", ROLE_ASSISTANT: "assistant"}
 
@@ -21,7 +21,7 @@ class Template:
     def __init__(self, folder: Path, chat: Chat, tokenizer: Tokenizer) -> None:
         self._chat = chat
         self._tokenizer = tokenizer
-        self._typed_marks = re.compile("|".join(map(re.escape, chat.typed_marks)) or "(?!)")
+        self._typed_marks = re.compile(any_of(chat.typed_marks))
         # One that never mentions images is the backbone's, left over from before it learned to see.
         source = next((text for text in _shipped(folder) if "image" in text), chat.template)
         if source is None:

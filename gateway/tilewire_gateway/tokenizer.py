@@ -51,12 +51,12 @@ class Tokenizer:
         self.stop_token_ids = self._stop_token_ids(folder, chat.stop)
         StartupError.raise_any(self._problems(folder, description))
 
-        self._pattern = re.compile(f"({_any_of(added)})")
+        self._pattern = re.compile(f"({any_of(added)})")
         openers = sorted({ord(text[0]) for text in self.special})
         self._escapes = {opener: _FIRST_SURROGATE + i for i, opener in enumerate(openers)}
         self._unescapes = {escape: opener for opener, escape in self._escapes.items()}
         typable = [text.translate(self._escapes) for text in added if text not in self.special]
-        self._typable = re.compile(_any_of(typable))
+        self._typable = re.compile(any_of(typable))
 
     def escape(self, text: str) -> str:
         escaped = text.translate(self._escapes)
@@ -121,6 +121,6 @@ class Tokenizer:
         return problems
 
 
-def _any_of(texts: Iterable[str]) -> str:
+def any_of(texts: Iterable[str]) -> str:
     """A pattern that prefers the longest, and matches nothing if there are none."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

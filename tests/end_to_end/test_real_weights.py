@@ -9,6 +9,7 @@ from tests.support.chats import CAT, CHATS, QUESTION, ROCKET, ask, messages
 from tests.support.pipeline import Pipeline
 from tests.support.processes import serve, tilewire, tokens, wait_until
 from tests.support.reference import Reference
+from tilewire.errors import StartupError
 from tilewire.model.catalog import describe
 from tilewire.model.files import locate
 from tilewire_gateway.prompt import PromptBuilder
@@ -115,3 +116,10 @@ def test_check_compares_hashes_with_the_hub():
     result = tilewire("check", MODEL)
     assert result.returncode == 0
     assert re.search(r"hashes: 1\d files match the hub", result.stdout)
+
+
+def test_a_revision_of_the_hub_can_be_named():
+    latest = locate(MODEL, weights=False)
+    assert locate(f"{MODEL}@{latest.name}", weights=False) == latest
+    with pytest.raises(StartupError, match="no-such-branch"):
+        locate(f"{MODEL}@no-such-branch", weights=False)

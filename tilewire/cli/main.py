@@ -13,6 +13,7 @@ from tilewire.cli.batch import batch_command
 from tilewire.cli.bench import bench
 from tilewire.cli.check import check as check_model
 from tilewire.cli.flags import LOG_FLAGS, TRUST_REMOTE_CODE, flag, flag_names
+from tilewire.cli.plan import plan
 from tilewire.cli.process import run_process
 from tilewire.cli.status import status
 from tilewire.cli.supervisor import supervise
@@ -75,8 +76,8 @@ _RUN_FLAGS = [
 def main() -> None:
     """Serve vision-language models.
 
-    MODEL is a hub name or a folder. Every flag has a variable: TILEWIRE_MAX_MODEL_LEN sets
-    --max-model-len.
+    MODEL is a folder, a hub name or NAME@REVISION. Every flag has a variable:
+    TILEWIRE_MAX_MODEL_LEN sets --max-model-len.
     """
 
 
@@ -115,6 +116,7 @@ def serve(model: str, report_addresses: bool, **values: Any) -> None:
 main.add_command(batch_command([name for name in _SERVE_FLAGS if name not in _FOR_OTHER_CLIENTS]))
 main.add_command(status)
 main.add_command(bench)
+main.add_command(plan)
 
 
 @main.command(params=[flag("lora"), TRUST_REMOTE_CODE])

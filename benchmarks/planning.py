@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -29,8 +30,8 @@ from tilewire_encoder.pixels import cut_tiles
 BATCH = 8
 # title: (image size, tile budget, output tokens, requests)
 WORKLOADS = {
-    "5 tiles in, 16 tokens out": ((1024, 256), 16, 16, 16),
-    "1 tile in, 512 tokens out": ((512, 512), 1, 512, 24),
+    "5 tiles in, 16 tokens out": ((1024, 256), 16, 16, 12),
+    "1 tile in, 512 tokens out": ((512, 512), 1, 512, 16),
 }
 
 
@@ -44,7 +45,7 @@ def measure_rates(engine: Engine) -> dict[str, float]:
     seconds, tokens = _first_token(engine, Workload("word " * MEASURED_PROMPT, 1, [(None, 1)]))
     lone = median(t.per_token or 0 for t in engine.ask(questions(3, None)))
     before = _tower_metrics(engine)
-    engine.ask(questions(2, (512, 1024), 1))
+    engine.ask(questions(10, (512, 512), 1))
     tiles, busy = np.subtract(_tower_metrics(engine), before)
     return {"tiles": tiles / busy, "prefill-tokens": tokens / seconds, "decode-tokens": 1 / lone}
 
@@ -66,26 +67,24 @@ def predicted(rates: dict[str, float], size: Size, budget: int, text: int, outpu
     return float(re.findall(r"at (\S+) requests/s for each server", report)[0])
 
 
+def _server(logs: Path, budget: int) -> AbstractContextManager[Engine]:
+    flags = f"--max-num-seqs={BATCH}", f"--max-dynamic-patch={budget}"
+    return started("tilewire", tilewire_command(MODEL, *flags), logs)
+
+
 def predictions(logs: Path) -> None:
-    tiling, photos = (
-        describe(locate(MODEL, weights=False)).tiling,
-        [Image.open(PHOTOS / "rocket.jpg")],
-    )
+    with _server(logs, 1) as engine:  # one tile, so that no prefill runs beside the tower
+        rates = measure_rates(engine)
+    print(", ".join(f"{figure(rate)} {name}" for name, rate in rates.items()), "a second")
+    tiling = describe(locate(MODEL, weights=False)).tiling
+    photos = [Image.open(PHOTOS / "rocket.jpg")]
     rows = [["Workload", "Predicted (requests/s)", "Measured", "Error"]]
     for title, (size, budget, output, count) in WORKLOADS.items():
-        command = tilewire_command(
-            MODEL, f"--max-num-seqs={BATCH}", f"--max-dynamic-patch={budget}"
-        )
-        with started("tilewire", command, logs) as engine:
-            rates = measure_rates(engine)
-            print({name: figure(rate) for name, rate in rates.items()}, "a second", file=sys.stderr)
-            asked = Workload("Describe it.", output, [(size, 1)], photos).questions(
-                count, random.Random()
-            )
-            traces = engine.ask(asked, 2 * BATCH)
-        text = (traces[0].prompt_tokens or 0) - tiling.plan(
-            size, budget
-        ).tiles * tiling.rows_per_tile
+        workload = Workload("Describe it.", output, [(size, 1)], photos)
+        with _server(logs, budget) as engine:
+            traces = engine.ask(workload.questions(count, random.Random()), 2 * BATCH)
+        image_tokens = tiling.plan(size, budget).tiles * tiling.rows_per_tile
+        text = (traces[0].prompt_tokens or 0) - image_tokens
         guess = predicted(rates, size, budget, text, output)
         truth = Summary.of(title, traces, Goal()).requests_per_second
         rows.append([title, figure(guess), figure(truth), f"{guess / truth - 1:+.0%}"])

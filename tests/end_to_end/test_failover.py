@@ -15,7 +15,14 @@ from tests.support.chats import CHATS, QUESTION, ROCKET, ask
 from tests.support.faults import sitecustomize
 from tests.support.faults.sitecustomize import FATAL, FATAL_IMAGE, SLOW, STUCK
 from tests.support.fleet import CheckedLoad, get, metric, text_and_tokens, wait_for_replicas
-from tests.support.processes import assert_all_end, describe, serve, wait_until
+from tests.support.processes import (
+    assert_all_end,
+    describe,
+    separate_tiers,
+    serve,
+    tilewire,
+    wait_until,
+)
 from tilewire.errors import Reason, RequestError
 
 FOLDERS = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH", "")]
@@ -151,6 +158,17 @@ def test_sigterm_finishes_what_is_under_way_and_refuses_the_rest(fleet):
     assert text_and_tokens([first, *stream]) == undisturbed
     assert fleet.process.popen.wait(30) == 0
     assert_all_end(tiers)
+
+
+def test_text_is_served_though_no_encoder_was_ever_alive(tiny, reference, tmp_path):
+    absent, text = [f"unix:{tmp_path}/encoder"], CHATS["no image"]
+    with separate_tiers(tiny, absent, gateway_flags=["--failover-timeout=1"]) as tiers:
+        assert text_and_tokens(tiers.stream(text))[1] == reference.answer(text).tokens
+        assert json.loads(get(f"{tiers.url}/health")) == {"status": "ok"}
+        assert "serving text only" in tilewire("status", tiers.url).stdout
+        with pytest.raises(RequestError, match=r"no encoder is ready .* does not answer") as caught:
+            tiers.generate(CHAT)
+        assert caught.value.reason is Reason.UNAVAILABLE
 
 
 def test_ctrl_c_cuts_a_drain_short_and_tells_the_client_why(tiny):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing, suppress
@@ -26,6 +27,7 @@ _Call = grpc.aio.StreamStreamCall[GenerateRequest, GenerateResponse]
 # Tokens to compute alone, by how many decoders were lost. At one more, the request fails.
 _PROBATION = (0, 2, 64, 4096)
 _TRIES = 32
+_ROOM_SECONDS = 0.2, 1.0  # between looks for room, scattered so that waiters do not come at once
 
 
 class Decoding:
@@ -51,8 +53,24 @@ class Decoding:
         start.sampling.seed = (start.sampling.seed + index + 2**63) % 2**64 - 2**63
         start.admitted = index > 0  # with the first answer
 
-    async def tokens(self) -> AsyncGenerator[Tokens, None]:
-        """Yields until the caller leaves, which it does at a finish reason if not before."""
+    async def tokens(self, waits: bool) -> AsyncGenerator[Tokens, None]:
+        """Yields until the caller leaves, which it does at a finish reason if not before.
+
+        With `waits`, full queues delay it until its deadline, and do not refuse it.
+        """
+        while True:
+            try:
+                async with aclosing(self._from_any_decoder()) as stream:
+                    async for tokens in stream:
+                        yield tokens
+            except RequestError as error:
+                is_late = time.monotonic() > self._deadline
+                if error.reason is not Reason.OVERLOADED or is_late or not waits:
+                    raise
+            self._images.release()  # or waiters could fill an encoder with a few images each
+            await asyncio.sleep(random.uniform(*_ROOM_SECONDS))
+
+    async def _from_any_decoder(self) -> AsyncGenerator[Tokens, None]:
         start, has_images = self._start, bool(self._prepared.images)
         for tries_left in reversed(range(_TRIES)):
             decoder = await self._router.patiently(self._choose, has_images, self._deadline)

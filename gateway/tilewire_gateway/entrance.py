@@ -46,11 +46,12 @@ class Entrance:
         self, authorization: str, size: int, in_batch: bool = False
     ) -> AsyncIterator["Visit"]:
         """For one generation of `size` bytes. It refuses before those are read or parsed."""
-        visit = Visit(self)
+        visit = Visit(self, in_batch)
         with tracing.span("request"), self._accounting(visit):
             visit.tenant = self.keys.tenant_of(authorization)
             async with self.calls.open(new_work=not in_batch):
-                self._router.check_room(has_images=False)
+                if not in_batch:
+                    self._router.check_room(has_images=False)
                 try:
                     visit.hold(size)
                     yield visit
@@ -58,10 +59,17 @@ class Entrance:
                     self.held_bytes -= visit.held_bytes
 
     @asynccontextmanager
-    async def batch(self, authorization: str, size: int) -> AsyncIterator[None]:
-        """Around the visits of a batch, whose bytes stay until the last one has ended."""
+    async def batch(self, authorization: str, size: int, has_images: bool) -> AsyncIterator[None]:
+        """Around the visits of a batch, whose bytes stay until the last one has ended.
+
+        It is refused whole or not at all, since its own requests may be what fills the queues.
+        """
         self.keys.tenant_of(authorization)
         async with self.calls.open():
+            try:
+                self._router.check_room(has_images)
+            except RequestError as error:
+                raise self._with_hint(error) from None
             self.take(size, own=0)
             try:
                 yield
@@ -122,7 +130,8 @@ class Entrance:
 class Visit:
     """One request's stay."""
 
-    def __init__(self, entrance: Entrance) -> None:
+    def __init__(self, entrance: Entrance, in_batch: bool) -> None:
+        self.in_batch = in_batch
         self.tenant = b""
         self.usage = Usage()
         self.held_bytes = 0

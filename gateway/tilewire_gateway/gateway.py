@@ -28,7 +28,7 @@ from tilewire_gateway.checks import check_request
 from tilewire_gateway.decoding import Decoding
 from tilewire_gateway.entrance import Visit
 from tilewire_gateway.interleaving import interleave
-from tilewire_gateway.media import Media
+from tilewire_gateway.media import Media, has_images
 from tilewire_gateway.preparing import Prepared, Preparer
 from tilewire_gateway.prompt import PromptBuilder
 from tilewire_gateway.quarantine import Quarantine
@@ -95,7 +95,8 @@ class Gateway:
         with self._time_limit() as deadline:
             prepared = await self._prepare(request, visit, deadline)
             prompt = prepared.start.prompt_token_ids
-            async with aclosing(self._answers(request, prepared, deadline)) as choices:
+            answers = self._answers(request, prepared, deadline, waits=visit.in_batch)
+            async with aclosing(answers) as choices:
                 async for choice, cached_tokens in choices:
                     piece = GenerateStreamResponse(id=own_id, choice=choice)
                     if not usage.completion_tokens:
@@ -114,18 +115,16 @@ class Gateway:
         yield piece
 
     async def _prepare(self, request: GenerateRequest, visit: Visit, deadline: float) -> Prepared:
-        has_images = any(part.HasField("image") for m in request.messages for part in m.parts)
-        self.router.check_room(has_images)
+        if not visit.in_batch:
+            self.router.check_room(has_images(request))
         with tracing.stage("load_images"):
-            await self._media.load(request, deadline)
+            await self._media.load(request, visit.hold, deadline)
         limit = await self.router.patiently(self.router.max_model_len, False, deadline)
         with tracing.stage("prepare"):
-            prepared = await asyncio.to_thread(self._preparer.prepare, request, visit.tenant, limit)
-        visit.hold(sum(len(image.message.data) for image in prepared.images))
-        return prepared
+            return await asyncio.to_thread(self._preparer.prepare, request, visit.tenant, limit)
 
     async def _answers(
-        self, request: GenerateRequest, prepared: Prepared, deadline: float
+        self, request: GenerateRequest, prepared: Prepared, deadline: float, waits: bool
     ) -> AsyncGenerator[tuple[Choice, int], None]:
         """Pieces of all the answers, each with the number of prompt tokens that were cached."""
         count, speller = request.sampling.n or 1, prepared.speller
@@ -138,7 +137,7 @@ class Gateway:
             answer = Answer(to_text, request.sampling.stop, prepared.start.sampling.min_tokens)
             decoding = Decoding(prepared, index, staged, self.router, self._quarantine, deadline)
             last_at = 0.0
-            async with aclosing(decoding.tokens()) as stream:
+            async with aclosing(decoding.tokens(waits)) as stream:
                 async for tokens in stream:
                     last_at = metrics.count_tokens(len(tokens.token_ids), last_at)
                     if speller:

@@ -10,6 +10,7 @@ from tilewire.v1 import inference_pb2 as api
 from tilewire.v1.inference_pb2_grpc import InferenceServiceServicer
 from tilewire_gateway.entrance import Entrance
 from tilewire_gateway.gateway import Gateway
+from tilewire_gateway.media import has_images
 
 _MAX_BATCH_REQUESTS, _BATCH_CONCURRENCY = 1024, 64
 
@@ -64,9 +65,10 @@ class InferenceService(InferenceServiceServicer):
                 failed = api.Error(code=code, reason=reason, message=str(error))
                 return api.BatchResult(error=failed)
 
+        with_images = any(map(has_images, request.requests))
         async with (
             errors_as_status(context, "gateway"),
-            self._entrance.batch(authorization, request.ByteSize()),
+            self._entrance.batch(authorization, request.ByteSize(), with_images),
         ):
             if (count := len(request.requests)) > _MAX_BATCH_REQUESTS:
                 raise RequestError(

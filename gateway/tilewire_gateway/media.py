@@ -17,8 +17,11 @@ from tilewire_gateway.fetching import Fetcher
 
 
 class _Allowance:
-    def __init__(self, limit: int) -> None:
+    """Only for the event loop: a thread could still spend after its request has ended."""
+
+    def __init__(self, limit: int, hold: Callable[[int], None]) -> None:
         self._limit = limit
+        self._hold = hold
         self._used = 0
 
     def spend(self, size: int) -> None:
@@ -29,6 +32,7 @@ class _Allowance:
                 f"the request and its images are at least {self._used:,} bytes, over the limit of "
                 f"{self._limit:,}; save the images smaller or raise --max-request-bytes",
             )
+        self._hold(self._used)
 
 
 class Media:
@@ -39,14 +43,22 @@ class Media:
     async def aclose(self) -> None:
         await self._fetcher.aclose()
 
-    async def load(self, request: GenerateRequest, deadline: float) -> None:
-        allowance = _Allowance(self._settings.max_request_bytes)
-        remote = await asyncio.to_thread(self._load_local, request, allowance)
+    async def load(
+        self, request: GenerateRequest, hold: Callable[[int], None], deadline: float
+    ) -> None:
+        """`hold` is told the request's new size before it grows, and raises if there is no room."""
+        allowance = _Allowance(self._settings.max_request_bytes, hold)
+        allowance.spend(request.ByteSize())
+        remote = await asyncio.to_thread(self._load_inline, request)
+        root = self._settings.allowed_local_media_path
         seconds = min(self._settings.media_fetch_timeout, deadline - time.monotonic())
 
         async def fetch(index: int, image: Image) -> None:
             try:
-                image.data = await self._fetcher.fetch(image.url, allowance.spend, seconds)
+                if image.url[:8].lower().startswith(("http://", "https://")):
+                    image.data = await self._fetcher.fetch(image.url, allowance.spend, seconds)
+                else:
+                    image.data = await _read_file_url(image.url, root, allowance.spend)
             except RequestError as error:
                 raise error.about_image(index) from error
 
@@ -57,9 +69,8 @@ class Media:
             for task in fetches:
                 task.cancel()
 
-    def _load_local(self, request: GenerateRequest, allowance: _Allowance) -> dict[int, Image]:
-        """Returns the images that are still to be fetched."""
-        allowance.spend(request.ByteSize())
+    def _load_inline(self, request: GenerateRequest) -> dict[int, Image]:
+        """Returns the images that are still to be fetched or read."""
         images = [
             part.image for m in request.messages for part in m.parts if part.HasField("image")
         ]
@@ -78,14 +89,15 @@ class Media:
                     continue
                 if is_data_url(url := image.url):
                     image.data = read_data_url(url)
-                elif url[:8].lower().startswith(("http://", "https://")):
-                    remote[index] = image
                 else:
-                    root = self._settings.allowed_local_media_path
-                    image.data = read_file_url(url, root, allowance.spend)
+                    remote[index] = image
             except RequestError as error:
                 raise error.about_image(index) from error
         return remote
+
+
+def has_images(request: GenerateRequest) -> bool:
+    return any(part.HasField("image") for m in request.messages for part in m.parts)
 
 
 def is_data_url(url: str) -> bool:
@@ -105,7 +117,7 @@ def read_data_url(url: str) -> bytes:
         raise RequestError(Reason.INVALID_IMAGE, f"it is not valid base64 ({error})") from None
 
 
-def read_file_url(url: str, root: Path | None, spend: Callable[[int], None]) -> bytes:
+async def _read_file_url(url: str, root: Path | None, spend: Callable[[int], None]) -> bytes:
     """Takes an absolute path too."""
     if url[:7].lower() == "file://":
         url = unquote(url[7:].removeprefix("localhost"))
@@ -120,20 +132,27 @@ def read_file_url(url: str, root: Path | None, spend: Callable[[int], None]) -> 
             "the server reads no local files; send the file itself "
             "or start it with --allowed-local-media-path",
         )
-    # One message for every cause, so that it tells nothing about files elsewhere.
-    refusal = RequestError(
-        Reason.INVALID_IMAGE,
-        f"{quoted(url)} is not a readable file below --allowed-local-media-path; check the path",
-    )
     try:
-        path = Path(os.path.realpath(url, strict=True))
-        if not path.is_relative_to(root.resolve()) or not stat.S_ISREG(
-            (found := path.stat()).st_mode
-        ):
-            raise refusal
-        spend(found.st_size)
-        # Should the file be swapped meanwhile, a link is not followed and a pipe cannot block.
-        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            return file.read(found.st_size)
+        path, size = await asyncio.to_thread(_find_file, url, root)
+        spend(size)
+        return await asyncio.to_thread(_read_file, path, size)
     except (OSError, ValueError):
-        raise refusal from None
+        # One message for every cause, so that it tells nothing about files elsewhere.
+        raise RequestError(
+            Reason.INVALID_IMAGE,
+            f"{quoted(url)} is not a readable file below --allowed-local-media-path; "
+            "check the path",
+        ) from None
+
+
+def _find_file(name: str, root: Path) -> tuple[Path, int]:
+    path = Path(os.path.realpath(name, strict=True))
+    if not (path.is_relative_to(root.resolve()) and stat.S_ISREG((found := path.stat()).st_mode)):
+        raise FileNotFoundError
+    return path, found.st_size
+
+
+def _read_file(path: Path, size: int) -> bytes:
+    # Should the file be swapped meanwhile, a link is not followed and a pipe cannot block.
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        return file.read(size)

@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import socket
 import time
 from collections import Counter
+from contextlib import ExitStack
 
 import aiohttp
 import grpc
@@ -12,19 +14,26 @@ from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
 from tests.support.chats import ROCKET, ask
-from tests.support.fleet import small_chats
-from tests.support.processes import DEADLINE, describe, request, serve, tokens
+from tests.support.fleet import get, metric, small_chats
+from tests.support.processes import DEADLINE, describe, request, serve, tokens, wait_until
 from tilewire.internal.v1.encoder_pb2 import StageRequest, StageResponse
 from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
+from tilewire.v1.inference_pb2 import GenerateBatchRequest
 
 CLIENTS = 500
 
 
 @pytest.fixture(scope="module")
-def small(tiny):
+def media(tmp_path_factory):
+    return tmp_path_factory.mktemp("media")
+
+
+@pytest.fixture(scope="module")
+def small(tiny, media):
     """Its queues hold less than a tenth of what the clients send."""
     flags = ["--max-queued-tiles=100", "--max-queued-tokens=3000", "--max-inflight-bytes=12MiB"]
     flags += ["--encoder-cache-bytes=1MiB", "--kv-cache-memory-bytes=16MiB"]
+    flags += ["--allowed-media-networks=127.0.0.1", f"--allowed-local-media-path={media}"]
     with serve(tiny, *flags, "--staged-image-timeout=1", "--disable-log-requests") as service:
         yield service
 
@@ -74,11 +83,51 @@ def test_grpc_refusals_count_tiles_and_tokens_and_carry_a_hint(small, chat, flag
     assert hint.retry_delay.seconds >= 1
 
 
+def test_images_count_against_the_gateways_bytes_before_they_are_fetched_or_read(small, media):
+    def send(url):
+        message = request(ask(b""))
+        message.messages[0].parts[0].image.url = url
+        return small.stub.Generate.future(message, timeout=DEADLINE)
+
+    def held():
+        return metric(get(f"{small.url}/metrics"), "tilewire_gateway_inflight_bytes")
+
+    size = 8 << 20  # one fits, and two do not
+    (media / "large").write_bytes(bytes(size))
+    with socket.create_server(("127.0.0.1", 0)) as site, ExitStack() as connections:
+        site.settimeout(DEADLINE)
+
+        def promised():
+            call = send(f"http://127.0.0.1:{site.getsockname()[1]}/")
+            connection = connections.enter_context(site.accept()[0])
+            connection.recv(4096)
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % size)
+            return call
+
+        first = promised()
+        wait_until(lambda: held() > size, "the fetch to be counted")
+        for call in promised(), send(str(media / "large")):
+            assert call.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+            assert "--max-inflight-bytes" in call.details()
+            assert "retry-after" in dict(call.trailing_metadata())
+        first.cancel()
+        wait_until(lambda: held() == 0, "the bytes to be given back")
+
+
 def test_a_request_larger_than_a_whole_queue_is_still_served(small):
     images = [ROCKET + bytes([number]) for number in range(8)]  # 104 tiles
     small.wait_until_nothing_is_held()
     time.sleep(0.2)  # a gateway remembers a refusal for a moment
     assert len(tokens(small.generate(ask(*images), max_tokens=2))) == 2
+
+
+def test_a_batch_larger_than_the_queues_does_not_crowd_out_its_own_requests(small):
+    small.wait_until_nothing_is_held()
+    time.sleep(0.2)
+    chat = ask(*(ROCKET + bytes([number]) for number in range(3)))  # 39 tiles
+    batch = GenerateBatchRequest(requests=[request(chat, max_tokens=2) for _ in range(10)])
+    results = small.stub.GenerateBatch(batch, timeout=DEADLINE).results
+    assert [result.error.message or len(tokens(result.response)) for result in results] == [2] * 10
 
 
 def test_an_image_that_nobody_pulls_expires(small):

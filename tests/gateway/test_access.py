@@ -1,9 +1,10 @@
 import os
+import socket
 
 import pytest
 import trustme
 
-from tests.support.processes import FREE_PORTS, tilewire
+from tests.support.processes import DEADLINE, FREE_PORTS, tilewire
 from tilewire.errors import RequestError, StartupError
 from tilewire.serving.tls import Identity
 from tilewire_gateway.keys import Keys
@@ -38,6 +39,22 @@ def test_an_unfit_key_file_is_refused_and_not_quoted(tmp_path, content, message)
 def test_an_empty_secret_does_not_open_the_doors(tiny):
     result = tilewire("serve", tiny, *FREE_PORTS, env=os.environ | {"TILEWIRE_API_KEY": ""})
     assert (result.returncode, "TILEWIRE_API_KEY is empty" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Authorization: Bearer s3cret\r\r\n\r\n",  # from a key file with Windows line ends
+        b"Authorization Bearer: s3cret\r\n\r\n",
+        b'Transfer-Encoding: chunked\r\n\r\n{"prompt": "s3cret"}\r\n',
+    ],
+)
+def test_a_malformed_request_leaves_no_key_or_prompt_in_the_log(service, rest):
+    host, port = service.url.removeprefix("http://").split(":")
+    with socket.create_connection((host, int(port)), DEADLINE) as connection:
+        connection.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\n" + rest)
+        assert b" 400 " in connection.recv(4096)
+    assert "s3cret" not in service.process.log.read_text()
 
 
 def test_a_key_that_is_not_the_certificates_is_named(tmp_path):

@@ -34,11 +34,19 @@ class _Json(logging.Formatter):
         return json.dumps({name: value for name, value in fields.items() if value})
 
 
+def _without_the_quote(record: logging.LogRecord) -> bool:
+    """aiohttp's errors quote what it could not parse, which may be a key or a prompt."""
+    if record.exc_info and (kind := record.exc_info[0]):
+        record.msg, record.exc_info = f"{record.msg} ({kind.__name__})", None
+    return True
+
+
 def start_logging(source: str, level: str, log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter((_Json if log_format == "json" else _Text)(source))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
+    logging.getLogger("aiohttp.server").addFilter(_without_the_quote)
     for package in ("", "_gateway", "_encoder", "_decoder", "_kernels"):
         logging.getLogger(f"tilewire{package}").setLevel(level.upper())
 

@@ -199,6 +199,25 @@ def test_a_worker_answers_only_a_certificate_from_its_own_authority(fleet, tier)
     assert [*map(answers, [*channels, secure(fleet.authority)])] == [False, False, False, True]
 
 
+def test_a_gateway_without_a_fit_certificate_is_told_what_to_give(fleet, tiny, tmp_path):
+    trustme.CA().cert_pem.write_to_path(other := tmp_path / "other.pem")
+    for flags in [], [f"--tier-certfile={fleet.folder}/tier", f"--tier-ca-certs={other}"]:
+        with started("gateway", tiny, *FREE_PORTS, *fleet.peers["decoder"], *flags) as gateway:
+            assert gateway.logged(r"gateway: the decoder at \S+ does not answer .*--tier-certfile")
+
+
+def test_status_names_the_flag_that_fits_a_failure(fleet):
+    url = fleet.doors[0].url
+    for arguments, remedy in [
+        ([url], "--tls-ca-file"),
+        ([url, f"--tls-ca-file={fleet.folder}/keys"], "--tls-ca-file"),
+        ([url.removeprefix("https://")], "https://"),
+        ([fleet.gateways[0].private], "--port"),
+    ]:
+        result = tilewire("status", *arguments)
+        assert (result.returncode, remedy in result.stderr.rpartition("; ")[2]) == (1, True)
+
+
 def test_status_shows_each_replica_and_the_stranger_has_had_no_traffic(fleet):
     arguments = ["status", fleet.doors[0].url, f"--tls-ca-file={fleet.ca}"]
     refused, shown = tilewire(*arguments), tilewire(*arguments, f"--api-key={KEY}")
@@ -231,8 +250,7 @@ def test_one_id_and_one_trace_follow_a_request_and_its_words_are_in_neither(flee
     assert {s.parent_span_id.hex() for s in found} - {s.span_id.hex() for s in found} == {parent}
 
     logs = "".join(process.log.read_text() for process in fleet.processes)
-    # gRPC's core itself reports the handshakes that other tests made fail.
-    lines = [json.loads(line) for line in logs.splitlines() if "ssl_transport" not in line]
+    lines = [json.loads(line) for line in logs.splitlines()]
     sources = {line["source"] for line in lines if line.get("request_id") == "order-17"}
     assert sources == {"gateway", "encoder", "decoder"}
     assert not re.search("Zanzibar|s3cret", logs + str(found))

@@ -52,7 +52,8 @@ def start_logging(source: str, level: str, log_format: str) -> None:
 
 
 def hide_progress_bars(_context: object, _option: object, log_format: str) -> str:
-    """A flag's callback, since tqdm reads this when it is imported."""
+    """A flag's callback, since tqdm reads this when it is imported. gRPC's core writes no JSON."""
     if log_format == "json":
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         os.environ["TQDM_DISABLE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     return log_format

@@ -52,11 +52,19 @@ def _ask(url: str, keys: tuple[str, ...], ca_file: Path | None) -> Any:
         if not (isinstance(report, dict) and "replicas" in report):
             raise ValueError("it is not a Tilewire gateway")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        remedy = "check that a gateway's HTTP port is there"
-        if isinstance(error, urllib.error.HTTPError) and error.code == 401:
-            remedy = "give its key as --api-key or TILEWIRE_API_KEY"
-        raise click.ClickException(f"{url} gave no status ({error!s:.200}); {remedy}") from None
+        message = f"{url} gave no status ({error!s:.200}); {_remedy(error)}"
+        raise click.ClickException(message) from None
     return report
+
+
+def _remedy(error: Exception) -> str:
+    if isinstance(error, urllib.error.HTTPError) and error.code == 401:
+        return "give its key as --api-key or TILEWIRE_API_KEY"
+    # Bare, it is from reading the authority's file.
+    is_untrusted = isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
+    if is_untrusted or isinstance(error, ssl.SSLError):
+        return "give its authority's PEM file as --tls-ca-file, and use a name in its certificate"
+    return "check that it is a gateway's --port, and use https:// just if it has --ssl-certfile"
 
 
 def _table(report: dict[str, Any]) -> str:

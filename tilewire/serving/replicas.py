@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import logging
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,13 @@ PROTOCOL_VERSION = 2
 ANSWER_LOAD = 128  # a running answer burdens a decoder like so many queued prompt tokens
 _FULL_SECONDS = 0.1
 _PARTS = {"encoder": ("description", "vision"), "decoder": ("description", "vision", "language")}
+
+# How gRPC words a connection that was made, and then failed in its handshake.
+_HANDSHAKE = re.compile(r"last error: .*(Tls handshake|SSL|verification check|Socket closed)")
+_TLS_REMEDY = (
+    "; if any tier uses TLS, give each a --tier-certfile for the name tilewire, signed by the "
+    "same --tier-ca-certs"
+)
 
 
 class State(enum.Enum):
@@ -131,7 +139,11 @@ class Replica:
             self._calls.pop().cancel()
 
     def _become(self, state: State, problem: str) -> None:
-        if state is not self.state and (problem or self._was_reported):
+        # One that is down from the start may only be loading, but a failed handshake is news.
+        is_news = state is not self.state or (_TLS_REMEDY in problem) > (
+            _TLS_REMEDY in self.problem
+        )
+        if is_news and (problem or self._was_reported):
             level = logging.INFO if state in (State.READY, State.DRAINING) else logging.WARNING
             logger.log(level, "the %s at %s %s", self.tier, self.address, problem or "is back")
             self._was_reported = True
@@ -155,4 +167,6 @@ class Replica:
 def _cause(error: grpc.RpcError) -> str:
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
         return "silent for longer than --stall-timeout"
-    return (error.details() or "").rpartition("last error: ")[2][:200]
+    details = error.details() or ""
+    remedy = _TLS_REMEDY if _HANDSHAKE.search(details) else ""
+    return details.rpartition("last error: ")[2][:200] + remedy

@@ -27,6 +27,7 @@ from tilewire.sharding import plan_shards
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS, _REPORT_SECONDS = 0.1, 30
+_LONGEST_POLL_SECONDS = 0.5
 _TORCHRUN = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
 
 
@@ -118,10 +119,13 @@ async def _report_slow_start(progress: dict[int, Progress]) -> None:
 
 
 async def _stall(progress: dict[int, Progress], step_seconds: float) -> None:
-    seen = {rank: (0, time.monotonic()) for rank in progress}
+    now, seen = 0.0, dict.fromkeys(progress, (0, 0.0))
     while True:
+        before = time.monotonic()
         await asyncio.sleep(_POLL_SECONDS)
-        now, steps = time.monotonic(), {rank: each.step for rank, each in progress.items()}
+        # A pause that stops the watchdog too, as of a whole container, is no fault of a step.
+        now += min(time.monotonic() - before, _LONGEST_POLL_SECONDS)
+        steps = {rank: each.step for rank, each in progress.items()}
         for rank, step in steps.items():
             if step != seen[rank][0]:
                 seen[rank] = step, now

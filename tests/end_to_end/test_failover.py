@@ -4,10 +4,12 @@ import json
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import grpc
 import openai
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -20,6 +22,7 @@ from tests.support.processes import (
     describe,
     separate_tiers,
     serve,
+    started,
     tilewire,
     wait_until,
 )
@@ -33,6 +36,7 @@ CHAT = CHATS["one image"]
 @pytest.fixture(scope="module")
 def running(tiny):
     flags = ["--encoders=2", "--decoders=2", "--stall-timeout=3", "--step-timeout=6"]
+    flags += ["--max-queued-tiles=1024"]  # so that one encoder has room for all of a CheckedLoad
     with serve(tiny, *flags, env=FAULTY) as service:
         yield service
 
@@ -169,6 +173,20 @@ def test_text_is_served_though_no_encoder_was_ever_alive(tiny, reference, tmp_pa
         with pytest.raises(RequestError, match=r"no encoder is ready .* does not answer") as caught:
             tiers.generate(CHAT)
         assert caught.value.reason is Reason.UNAVAILABLE
+
+
+def test_a_decoder_that_is_paused_whole_for_longer_than_a_step_may_take_goes_on(tiny):
+    with started("decoder", tiny, "--grpc-port=0", "--step-timeout=2") as decoder:
+        address = decoder.logged(r"ready on (\S+)")[1]
+        watchdog, (rank,) = psutil.Process(decoder.popen.pid), decoder.descendants()
+        for process, seconds in (rank, 0.2), (watchdog, 3):
+            process.suspend()
+            time.sleep(seconds)
+        for process in watchdog, rank:  # the watchdog first, to find its rank as it left it
+            process.resume()
+            time.sleep(0.2)
+        assert decoder.popen.poll() is None
+        assert describe(address).HasField("decoder")
 
 
 def test_ctrl_c_cuts_a_drain_short_and_tells_the_client_why(tiny):

@@ -4,10 +4,12 @@ import json
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import grpc
 import openai
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -15,7 +17,15 @@ from tests.support.chats import CHATS, QUESTION, ROCKET, ask
 from tests.support.faults import sitecustomize
 from tests.support.faults.sitecustomize import FATAL, FATAL_IMAGE, SLOW, STUCK
 from tests.support.fleet import CheckedLoad, get, metric, text_and_tokens, wait_for_replicas
-from tests.support.processes import assert_all_end, describe, serve, wait_until
+from tests.support.processes import (
+    assert_all_end,
+    describe,
+    separate_tiers,
+    serve,
+    started,
+    tilewire,
+    wait_until,
+)
 from tilewire.errors import Reason, RequestError
 
 FOLDERS = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH", "")]
@@ -26,6 +36,7 @@ CHAT = CHATS["one image"]
 @pytest.fixture(scope="module")
 def running(tiny):
     flags = ["--encoders=2", "--decoders=2", "--stall-timeout=3", "--step-timeout=6"]
+    flags += ["--max-queued-tiles=1024"]  # so that one encoder has room for all of a CheckedLoad
     with serve(tiny, *flags, env=FAULTY) as service:
         yield service
 
@@ -151,6 +162,31 @@ def test_sigterm_finishes_what_is_under_way_and_refuses_the_rest(fleet):
     assert text_and_tokens([first, *stream]) == undisturbed
     assert fleet.process.popen.wait(30) == 0
     assert_all_end(tiers)
+
+
+def test_text_is_served_though_no_encoder_was_ever_alive(tiny, reference, tmp_path):
+    absent, text = [f"unix:{tmp_path}/encoder"], CHATS["no image"]
+    with separate_tiers(tiny, absent, gateway_flags=["--failover-timeout=1"]) as tiers:
+        assert text_and_tokens(tiers.stream(text))[1] == reference.answer(text).tokens
+        assert json.loads(get(f"{tiers.url}/health")) == {"status": "ok"}
+        assert "serving text only" in tilewire("status", tiers.url).stdout
+        with pytest.raises(RequestError, match=r"no encoder is ready .* does not answer") as caught:
+            tiers.generate(CHAT)
+        assert caught.value.reason is Reason.UNAVAILABLE
+
+
+def test_a_decoder_that_is_paused_whole_for_longer_than_a_step_may_take_goes_on(tiny):
+    with started("decoder", tiny, "--grpc-port=0", "--step-timeout=2") as decoder:
+        address = decoder.logged(r"ready on (\S+)")[1]
+        watchdog, (rank,) = psutil.Process(decoder.popen.pid), decoder.descendants()
+        for process, seconds in (rank, 0.2), (watchdog, 3):
+            process.suspend()
+            time.sleep(seconds)
+        for process in watchdog, rank:  # the watchdog first, to find its rank as it left it
+            process.resume()
+            time.sleep(0.2)
+        assert decoder.popen.poll() is None
+        assert describe(address).HasField("decoder")
 
 
 def test_ctrl_c_cuts_a_drain_short_and_tells_the_client_why(tiny):

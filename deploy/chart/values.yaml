@@ -50,7 +50,7 @@ gateway:
   affinity: {}
   podAnnotations: {}
   maxUnavailable: 1  # in a node drain
-  maxSurge: 1  # in a rolling update
+  maxSurge: 1  # in a rolling update; either may be a percentage
   autoscaling:
     maxReplicas: 8
     cpuPercent: 60

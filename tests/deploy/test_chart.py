@@ -107,6 +107,10 @@ def test_custom_resources_meet_their_projects_schemas(cluster, real_definitions,
         ("autoscaling.mode=hpa", "monitoring.enabled"),
         ("autoscaling.mode=keda,monitoring.enabled=true", "autoscaling.prometheus"),
         ("autoscaling.mode=hpa,monitoring.enabled=true,encoder.replicas=9", "maxReplicas"),
+        ("autoscaling.mode=hpa,monitoring.enabled=true,gateway.resources=null", "requests.cpu"),
+        ("decoder.autoscaling.kvUsage=1.5", "kvUsage"),
+        # A lone gateway would count as available before it starts, and the old ones would go.
+        ("gateway.maxSurge=0", "maxSurge"),
         ("modelCache.size=1Ti,modelCache.claim=mine", "only one"),
     ],
 )
@@ -149,6 +153,57 @@ def test_values_reach_the_command_line_as_they_were_typed():
         name,
         "OpenGVLab/InternVL3-8B@1234567",
     )
+
+
+def settings(values, prefix=""):
+    for key, value in values.items():
+        yield prefix + key, value
+        if isinstance(value, dict):
+            yield from settings(value, f"{prefix}{key}.")
+
+
+def test_a_null_means_none_or_is_refused_by_name():
+    def without_empties(objects):
+        return re.sub(r"\{\}|\[\]", "null", json.dumps(objects))
+
+    values = NAMED | {"monitoring": {"enabled": True}}
+    usual = without_empties(rendered(values))
+    for path, default in settings(yaml.safe_load((CHART / "values.yaml").read_text())):
+        result = template(
+            {},
+            "--set=model.name=OpenGVLab/InternVL3-8B,monitoring.enabled=true",
+            f"--set={path}=null",
+            check=False,
+        )
+        objects = [*filter(None, yaml.load_all(result.stdout, yaml.CSafeLoader))]
+        if re.search("resources|scrapers", path):
+            assert objects, result.stderr
+        elif default in ("", [], {}) and path != "model.name":
+            assert without_empties(objects) == usual, path
+        else:
+            assert re.search(f"name the model|'{path.split('.')[-1]}'|is required", result.stderr)
+    unset = rendered(values, "--set=decoder.flags.max-model-len=null")
+    assert without_empties(unset) == usual
+
+
+def test_set_takes_fractions_and_percentages():
+    typed = "decoder.autoscaling.kvUsage=0.8,monitoring.slowFirstTokenSeconds=2.5"
+    shares = "--set=decoder.maxSurge=25%,decoder.maxUnavailable=10%,encoder.maxSurge=0"
+    objects = rendered({}, *example("internvl3-8b"), f"--set={typed}", shares)
+    assert (
+        of_kind(objects, "ScaledObject")[1]["spec"]["triggers"][1]["metadata"]["threshold"] == "0.8"
+    )
+    assert '> 2.5"' in json.dumps(of_kind(objects, "PrometheusRule"))
+    assert [d["spec"]["strategy"]["rollingUpdate"] for d in of_kind(objects, "Deployment")[1:]] == [
+        {"maxSurge": 0, "maxUnavailable": 1},
+        {"maxSurge": "25%", "maxUnavailable": 0},
+    ]
+    assert of_kind(objects, "PodDisruptionBudget")[2]["spec"]["maxUnavailable"] == "10%"
+
+
+def test_a_release_may_have_a_name_that_yaml_reads_as_a_boolean():
+    objects = rendered({}, *example("internvl3-8b"), name="on")
+    assert {each["metadata"]["name"].partition("-")[0] for each in objects} == {"on"}
 
 
 def test_gpus_follow_the_ranks_and_the_grace_period_outlasts_the_drain():

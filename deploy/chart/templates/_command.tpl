@@ -36,12 +36,12 @@ dns:{{ include "tilewire.serviceName" . }}.{{ .root.Release.Namespace }}:50051
 {{- $model := .root.Values.model }}
 {{- $args := list .tier (list $model.name $model.revision | compact | join "@") }}
 {{- $flags := dict "host" "0.0.0.0" "log-format" "json" }}
-{{- $flags = mergeOverwrite $flags (index .root.Values .tier).flags }}
+{{- $flags = mergeOverwrite $flags ((index .root.Values .tier).flags | default dict) }}
 {{- range $name, $value := mergeOverwrite $flags (include "tilewire.ownFlags" . | fromYaml) }}
   {{- range $item := kindIs "slice" $value | ternary $value (list $value) }}
     {{- if kindIs "bool" $item }}
       {{- $args = append $args (ternary (print "--" $name) "" $item) }}
-    {{- else if not (kindIs "string" $item) }}
+    {{- else if has (kindOf $item) (list "int64" "float64") }}
       {{- /* toJson, since a large number would otherwise get an exponent */}}
       {{- $args = append $args (printf "--%s=%s" $name (toJson $item)) }}
     {{- else if $item }}
@@ -66,7 +66,7 @@ dns:{{ include "tilewire.serviceName" . }}.{{ .root.Release.Namespace }}:50051
 {{- define "tilewire.env" -}}
 {{- $own := index .root.Values .tier }}
 {{- $env := dict "HF_HOME" "/models/huggingface" "HOME" "/tmp" }}
-{{- with ($own.resources.requests).cpu }}
+{{- with (($own.resources).requests).cpu }}
   {{- /* torch would start a thread for each core of the node */}}
   {{- $cores := hasSuffix "m" (toString .) | ternary (div (trimSuffix "m" (toString .)) 1000) (float64 . | int) }}
   {{- $_ := set $env "OMP_NUM_THREADS" (div $cores (include "tilewire.ranksInPod" $) | max 1) }}

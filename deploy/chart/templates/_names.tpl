@@ -4,7 +4,9 @@
 {{- define "tilewire.revision" -}}
 {{- $spansNodes := gt (int .Values.decoder.nodes) 1 }}
 {{- $protocol := index .Chart.Annotations "tilewire/protocol" }}
-{{- list .Values.model $spansNodes $protocol | toJson | sha256sum | trunc 6 }}
+{{- $model := .Values.model }}
+{{- $weights := list $model.name $model.revision $model.lora $model.loadFormat | compact }}
+{{- list $weights $spansNodes $protocol | toJson | sha256sum | trunc 6 }}
 {{- end }}
 
 {{- define "tilewire.name" -}}

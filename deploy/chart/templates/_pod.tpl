@@ -45,7 +45,7 @@ spec:
       {{- end }}
       args: {{- include "tilewire.args" . | trim | nindent 8 }}
       env: {{- include "tilewire.env" . | trim | nindent 8 }}
-      {{- $resources := deepCopy $own.resources }}
+      {{- $resources := deepCopy ($own.resources | default dict) }}
       {{- if eq (toString $own.device) "cuda" }}
         {{- $gpus := dict $own.gpuResource (include "tilewire.ranksInPod" . | int) }}
         {{- $_ := set $resources "limits" (merge $gpus ($resources.limits | default dict)) }}

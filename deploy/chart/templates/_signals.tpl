@@ -20,7 +20,7 @@ decoder:
       sum(avg_over_time(tilewire_decoder_queued_tokens{{ $over }}))
       - sum(avg_over_time(tilewire_decoder_tokens_waiting_for_tiles{{ $over }}))
   tilewire:decoder_kv_usage:
-    target: {{ toJson .Values.decoder.autoscaling.kvUsage | quote }}
+    target: {{ float64 .Values.decoder.autoscaling.kvUsage | toJson | quote }}
     query: 'sum(avg_over_time(tilewire_decoder_kv_usage_ratio{{ $over }}))'
 {{- end }}
 

@@ -26,6 +26,10 @@
 {{- if and (eq .Values.autoscaling.mode "keda") (not .Values.autoscaling.prometheus) }}
 {{- fail "KEDA needs Prometheus's URL; set autoscaling.prometheus" }}
 {{- end }}
+{{- $resources := .Values.gateway.resources }}
+{{- if and (ne .Values.autoscaling.mode "none") (not (or (($resources).requests).cpu (($resources).limits).cpu)) }}
+{{- fail "gateways scale on their share of the CPU that they request; set gateway.resources.requests.cpu" }}
+{{- end }}
 
 {{- range $tier := list "gateway" "encoder" "decoder" }}
 {{- $own := index $.Values $tier }}

@@ -1,11 +1,11 @@
 {{- if .Values.monitoring.enabled }}
-{{- $labels := merge (include "tilewire.releaseLabels" . | fromYaml) .Values.monitoring.labels }}
+{{- $labels := merge (include "tilewire.releaseLabels" . | fromYaml) (.Values.monitoring.labels | default dict) }}
 {{- $own := dict "namespace" .Release.Namespace "service" (print .Release.Name "-metrics") }}
 {{- $pods := include "tilewire.pods" . -}}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ quote .Release.Name }}
   labels: {{ toJson $labels }}
 spec:
   selector:
@@ -17,7 +17,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ quote .Release.Name }}
   labels: {{ toJson $labels }}
 spec:
   groups:
@@ -32,7 +32,7 @@ spec:
     - name: tilewire.alerts
       rules:
         {{- $alerts := .Files.Get "files/alerts.yaml" | replace "$pods" $pods }}
-        {{- $alerts = replace "$slow" (toJson .Values.monitoring.slowFirstTokenSeconds) $alerts }}
+        {{- $alerts = replace "$slow" (float64 .Values.monitoring.slowFirstTokenSeconds | toJson) $alerts }}
         {{- range $name, $alert := fromYaml $alerts }}
         - alert: {{ $name }}
           expr: {{ quote $alert.expr }}

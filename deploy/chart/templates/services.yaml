@@ -1,7 +1,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ quote .Release.Name }}
   labels: {{- include "tilewire.releaseLabels" . | nindent 4 }}
   annotations: {{ toJson .Values.service.annotations }}
 spec:

@@ -13,7 +13,7 @@ spec:
   {{- if gt (int $own.nodes) 1 }}
   rolloutStrategy:
     type: RollingUpdate
-    rollingUpdateConfiguration: {maxSurge: {{ $own.maxSurge }}, maxUnavailable: {{ ternary 0 1 (gt (int $own.maxSurge) 0) }}}
+    rollingUpdateConfiguration: {maxSurge: {{ $own.maxSurge }}, maxUnavailable: {{ ternary 1 0 (empty $own.maxSurge) }}}
   leaderWorkerTemplate:
     size: {{ $own.nodes }}
     restartPolicy: RecreateGroupOnPodRestart
@@ -22,7 +22,7 @@ spec:
   {{- else }}
   progressDeadlineSeconds: {{ add $.Values.timeouts.start 600 }}
   strategy:
-    rollingUpdate: {maxSurge: {{ $own.maxSurge }}, maxUnavailable: {{ ternary 0 1 (gt (int $own.maxSurge) 0) }}}
+    rollingUpdate: {maxSurge: {{ $own.maxSurge }}, maxUnavailable: {{ ternary 1 0 (empty $own.maxSurge) }}}
   selector:
     matchLabels: {{- include "tilewire.labels" $of | nindent 6 }}
   template: {{- include "tilewire.pod" $of | nindent 4 }}

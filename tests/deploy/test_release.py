@@ -142,11 +142,28 @@ def test_the_service_answers_all_through_a_change_of_model(cluster, tmp_path, ti
         assert sorted(release.names(f"{kinds},jobs,roles")) == after
 
 
-def test_a_new_revision_starts_at_the_size_that_the_old_one_has_grown_to(cluster, tmp_path):
+def as_a_tenant(cluster, namespace):
+    """Helm's flag for a user with no rights over KEDA's objects or LeaderWorkerSets."""
+    verbs = ["get", "list", "watch", "create", "update", "patch", "delete"]
+    groups = ["", "autoscaling", "batch", "policy", "networking.k8s.io", "monitoring.coreos.com"]
+    rules = [
+        {"apiGroups": [*groups, "rbac.authorization.k8s.io"], "resources": ["*"], "verbs": verbs},
+        {"apiGroups": ["apps"], "resources": ["deployments", "replicasets"], "verbs": verbs},
+    ]
+    roles = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}/roles"
+    cluster.call(roles, {"metadata": {"name": "tenant"}, "rules": rules})
+    kubectl = "kubectl", "-n", namespace
+    cluster.run(*kubectl, "create", "rolebinding", "tenant", "--role=tenant", "--user=tenant")
+    question = *kubectl, "auth", "can-i", "list", "secrets", "--as=tenant"
+    wait_until(lambda: not cluster.run(*question, check=False).returncode, "the tenant's rights")
+    return "--kube-as-user=tenant"
+
+
+def test_a_tenants_new_revision_starts_at_the_size_that_the_old_one_has_grown_to(cluster, tmp_path):
     with empty_release(cluster, tmp_path) as release:
         release.node.holds_back = lambda _labels: True
         scaled = "--set=monitoring.enabled=true,autoscaling.mode=hpa"
-        release.upgrade(scaled)
+        release.upgrade(scaled, tenant := as_a_tenant(cluster, release.namespace))
         prefix = f"/apis/apps/v1/namespaces/{release.namespace}/deployments"
         decoder, _, gateway = (name.partition("/")[2] for name in release.names("deployments"))
         cluster.call(f"{prefix}/{decoder}/scale", {"spec": {"replicas": 5}}, "PATCH")
@@ -159,6 +176,6 @@ def test_a_new_revision_starts_at_the_size_that_the_old_one_has_grown_to(cluster
         wait_until(lambda: cluster.call(f"{prefix}/{gateway}")["status"].get("readyReplicas"), "it")
 
         for _ in range(2):
-            release.upgrade(scaled, "--set=model.name=/models/second")
+            release.upgrade(scaled, tenant, "--set=model.name=/models/second")
             sizes = [each["spec"]["replicas"] for each in cluster.call(prefix)["items"]]
             assert sizes == [5, 5, 1, 1, 1, 1]

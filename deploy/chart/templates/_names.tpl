@@ -52,6 +52,12 @@ app.kubernetes.io/component: {{ .tier }}
 tilewire/revision: {{ include "tilewire.revision" .root | quote }}
 {{- end }}
 
+{{- define "tilewire.customKinds" -}}
+{{- $keda := ternary "keda.sh/v1alpha1 ScaledObject" "" (eq .Values.autoscaling.mode "keda") }}
+{{- $groups := ternary "leaderworkerset.x-k8s.io/v1 LeaderWorkerSet" "" (gt (int .Values.decoder.nodes) 1) }}
+{{- list $keda $groups | compact | join "," }}
+{{- end }}
+
 {{- define "tilewire.metadata" -}}
 metadata:
   name: {{ .name | default (include "tilewire.name" .) }}
@@ -60,4 +66,7 @@ metadata:
     # Argo CD cannot look up the old revision; this has it go once the new one is healthy.
     argocd.argoproj.io/sync-options: PruneLast=true
     tilewire/served-model-name: {{ include "tilewire.servedModelName" .root | quote }}
+    {{- with include "tilewire.customKinds" .root }}
+    tilewire/custom-kinds: {{ quote . }}
+    {{- end }}
 {{- end }}

@@ -5,9 +5,14 @@ them at once; they stay in the release until the Job in handover.yaml retires th
 {{- define "tilewire.oldObjects" -}}
 {{- $kinds := list "apps/v1 Deployment" "v1 Service" "policy/v1 PodDisruptionBudget" }}
 {{- $kinds = concat $kinds (list "autoscaling/v2 HorizontalPodAutoscaler") }}
-{{- range list "keda.sh/v1alpha1 ScaledObject" "leaderworkerset.x-k8s.io/v1 LeaderWorkerSet" }}
-  {{- if $.Capabilities.APIVersions.Has (replace " " "/" .) }}
-    {{- $kinds = append $kinds . }}
+{{- /* Only those that the release has used: whoever installs it may have no right to list others. */}}
+{{- range (lookup "apps/v1" "Deployment" .Release.Namespace "").items }}
+  {{- if eq (dig "metadata" "labels" "app.kubernetes.io/instance" "" .) $.Release.Name }}
+    {{- range dig "metadata" "annotations" "tilewire/custom-kinds" "" . | splitList "," }}
+      {{- if $.Capabilities.APIVersions.Has (replace " " "/" .) }}
+        {{- $kinds = append $kinds . | uniq }}
+      {{- end }}
+    {{- end }}
   {{- end }}
 {{- end }}
 
@@ -23,7 +28,7 @@ them at once; they stay in the release until the Job in handover.yaml retires th
     {{- $isOthers := or .metadata.ownerReferences .metadata.deletionTimestamp }}
     {{- if and $isOurs $revision (ne $revision $current) (not $isOthers) }}
       {{- $metadata := pick .metadata "name" "labels" }}
-      {{- $annotations := pick .metadata.annotations "tilewire/served-model-name" }}
+      {{- $annotations := pick .metadata.annotations "tilewire/served-model-name" "tilewire/custom-kinds" }}
       {{- $_ := set $metadata "annotations" $annotations }}
       {{- $objects = append $objects (dict "apiVersion" $kind._0 "kind" $kind._1 "metadata" $metadata "spec" .spec) }}
       {{- if and (eq (get $labels "app.kubernetes.io/component") "gateway") (.status).readyReplicas }}

@@ -33,9 +33,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: {{ $name }}, labels: {{ $labels }}}
 rules:
-  - apiGroups: [apps, leaderworkerset.x-k8s.io]
-    resources: [deployments, leaderworkersets]
-    verbs: [get, list, watch]
+  {{- /* Nothing to spare, as one can grant only the rights that one has. */}}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
+  {{- if gt (int $.Values.decoder.nodes) 1 }}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, watch]}
+  {{- end }}
   {{- range . }}
   - apiGroups: [{{ regexReplaceAll "/?v[^/]*$" .apiVersion "" | quote }}]
     resources: [{{ lower .kind }}s]

@@ -85,6 +85,18 @@ def test_sharing_is_named_when_it_is_cheaper(folders):
     assert "would not fit" in says("--tp=4", "--max-model-len=8192", size="78B", gpu="L40S")
 
 
+def test_a_rate_measured_on_a_cpu_is_not_taken_for_a_cards_or_the_reverse(folders):
+    on_cpus = planned(folders["8B"], "--encoder-gpu=cpu", "--tiles-per-second=1")
+    assert on_cpus.sharing.gpus == planned(folders["8B"]).sharing.gpus
+    assert "Sharing" not in report(planned(folders["8B"], "--encoder-gpu=L4", *MEASURED, gpu="cpu"))
+
+
+def test_a_short_answers_own_prefill_is_not_time_between_its_tokens(folders):
+    fleet = planned(folders["8B"], "--output-tokens=2", "--goal-per-token-ms=20", rate=0.01).apart
+    assert fleet.decoder_gpus == 1
+    assert fleet.token_seconds == pytest.approx(fleet.decoder.step_seconds(1), rel=0.01)
+
+
 @given(
     size=st.sampled_from(["1B", "8B", "78B"]),
     gpu=st.sampled_from([*GPUS]),
@@ -116,6 +128,8 @@ def test_any_plan_carries_its_load_within_its_goals(
     ("flags", "message"),
     [
         (["--tp=1"], "leave a KV cache of 0 tokens.* raise --tensor-parallel-size"),
+        (["--kv-cache-memory-bytes=70GiB"], r"has [\d.]+ GiB left .* lower --kv-cache-memory"),
+        (["--kv-cache-memory-bytes=100MiB"], r"--kv-cache-memory-bytes holds [\d,]+ tokens"),
         (["--tp=128"], "use any size from 1 to 64"),
         (["--tp=9"], "does not split evenly"),
         (["--images=20"], "needs 66,916 tokens but the limit is 32,768"),

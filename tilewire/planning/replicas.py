@@ -15,8 +15,8 @@ _CPU_KV_BYTES = 768 << 20
 
 def tower_seconds(question: Question, gpu: Gpu | None) -> float:
     """For one request. A measured rate is taken to follow the data sheets to another card."""
-    if rate := question.tiles_per_second:
-        measured_on = question.encoder_gpu
+    rate, measured_on = question.tiles_per_second, question.encoder_gpu
+    if rate and (measured_on or not gpu):  # a CPU's rate says nothing of a card's
         return question.tiles / rate * (measured_on.flops / gpu.flops if gpu and measured_on else 1)
     assert gpu
     return costs.tower_flops(question.model, question.tiles) / (FLOPS_REACHED * gpu.flops)
@@ -66,6 +66,16 @@ class Decoder:
         """Of each rank."""
         return ITEMSIZE * costs.language_weights(self._part)
 
+    @property
+    def room_bytes(self) -> int:
+        """For the KV cache, on each of its GPUs."""
+        question = self.question
+        assert question.gpu
+        taken = self.weight_bytes + hardware.DECODER_RESERVE + self.shares * encoder_bytes(question)
+        # A cache of a given size is not held to --gpu-memory-utilization.
+        share = 1 if question.kv_cache_memory_bytes else hardware.MEMORY_UTILIZATION
+        return max(0, int(share * question.gpu.memory) - taken)
+
     @cached_property
     def kv_tokens(self) -> int:
         question, token_bytes = self.question, ITEMSIZE * costs.kv_values(self._part)
@@ -74,9 +84,8 @@ class Decoder:
             return (
                 asked or max(_CPU_KV_BYTES, question.longest_context * token_bytes)
             ) // token_bytes
-        taken = self.weight_bytes + hardware.DECODER_RESERVE + self.shares * encoder_bytes(question)
-        room = int(hardware.MEMORY_UTILIZATION * question.gpu.memory) - taken
-        return max(0, min(room, asked or room)) // token_bytes
+        wanted = asked or self.room_bytes
+        return wanted // token_bytes if wanted <= self.room_bytes else 0
 
     @property
     def fits(self) -> bool:
@@ -105,7 +114,8 @@ class Decoder:
 
     def token_seconds(self, batch: float) -> float:
         """Between two tokens of one answer: a step, and its share of others' openings."""
-        return self.step_seconds(batch) + batch * self.opening_seconds / self.question.output_tokens
+        openings = batch * self.opening_seconds / self.question.output_tokens
+        return self.step_seconds(max(1, batch)) + openings
 
     def rate_at(self, batch: float) -> float:
         """Little's law."""
@@ -115,11 +125,17 @@ class Decoder:
     def capacity(self) -> Capacity:
         question = self.question
         context = question.prompt_tokens + question.output_tokens
+        goal = (question.goal_per_token_ms or math.inf) / 1e3
+        batch: float
         batch, limit = min(
             (self.kv_tokens // context, "its KV cache"), (question.max_num_seqs, "--max-num-seqs")
         )
-        while batch and 1e3 * self.token_seconds(batch) > (question.goal_per_token_ms or math.inf):
+        while batch and self.token_seconds(batch) > goal:
             batch, limit = batch - 1, "the goal for each token"
+            if not batch:  # short answers can still meet it on a decoder that is often idle
+                spare = max(0, goal - self.step_seconds(1))
+                batch = spare * question.output_tokens / self.opening_seconds
+                break
         rate = self.rate_at(batch) if batch else 0
         if rate * self.opening_seconds > 0.5:
             limit = "prefill"

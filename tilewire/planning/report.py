@@ -31,7 +31,8 @@ def _basis(question: Question) -> str:
     }
     measured = [name for name, rate in rates.items() if rate]
     parts = [f"your measured rates for {', '.join(measured)}"] * bool(measured)
-    if len(measured) < len(rates):
+    # Sharing puts the tower on a card, where a CPU's rate does not hold.
+    if len(measured) < len(rates) or (question.gpu and not question.encoder_gpu):
         parts.append(
             f"{hardware.FLOPS_REACHED:.0%} of the data sheet's FLOPs and "
             f"{hardware.BANDWIDTH_REACHED:.0%} of its bandwidth, which no GPU has confirmed"
@@ -41,7 +42,8 @@ def _basis(question: Question) -> str:
 
 def _request(question: Question) -> str:
     return (
-        f"A request has {question.tiles:,} tiles, {question.prompt_tokens:,} prompt tokens and "
+        f"A request has {question.tiles:,} tile{'s' * (question.tiles != 1)}, "
+        f"{question.prompt_tokens:,} prompt tokens and "
         f"{question.embedding_bytes / 1e6:,.1f} MB of embeddings. An encoder needs "
         f"{encoder_bytes(question) / GIB:.1f} GiB, and a decoder:"
     )
@@ -114,7 +116,7 @@ def _bottleneck(plan: Plan) -> str:
 
 def _sharing(plan: Plan) -> str:
     question, apart, sharing = plan.question, plan.apart, plan.sharing
-    if not apart.encoders:
+    if not apart.encoders or (question.encoder_gpu and not question.gpu):
         return ""
     if not sharing:
         return "An encoder on each decoder's GPU would not fit, or would miss the goals."

@@ -45,7 +45,7 @@ class Fleet:
 
     @property
     def token_seconds(self) -> float:
-        return self.decoder.token_seconds(max(1, self.batch))
+        return self.decoder.token_seconds(self.batch)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,8 @@ def make_plan(question: Question) -> Plan:
     if not (apart := _cheapest(candidates)):
         raise PlanError(_why_none(candidates))
     sharers = [replace(d, shares=True) for d in candidates if d.ranks <= question.gpus_per_node]
-    return Plan(question, candidates, apart, _cheapest(sharers) if question.tiles else None)
+    can_share = question.tiles and (question.gpu or not question.encoder_gpu)
+    return Plan(question, candidates, apart, _cheapest(sharers) if can_share else None)
 
 
 def _check(question: Question) -> None:
@@ -165,6 +166,18 @@ def _size(decoder: Decoder) -> Fleet | None:
 def _why_none(candidates: list[Decoder]) -> str:
     question, largest = candidates[0].question, candidates[-1]
     if not (fitting := [decoder for decoder in candidates if decoder.fits]):
+        asked = question.kv_cache_memory_bytes
+        if asked and question.gpu and asked > largest.room_bytes > 0:
+            return (
+                f"at TP {largest.ranks}, a rank has {largest.room_bytes / hardware.GIB:.1f} GiB "
+                "left for its KV cache; lower --kv-cache-memory-bytes or choose a larger --gpu"
+            )
+        if asked and (largest.kv_tokens or not question.gpu):
+            return (
+                f"at TP {largest.ranks}, --kv-cache-memory-bytes holds {largest.kv_tokens:,} "
+                f"tokens, but one request may need {question.longest_context:,}; raise it or "
+                "lower --max-model-len"
+            )
         return (
             f"at TP {largest.ranks}, a rank's {largest.weight_bytes / hardware.GIB:.1f} GiB of "
             f"weights leave a KV cache of {largest.kv_tokens:,} tokens, but one request may need "
@@ -172,7 +185,7 @@ def _why_none(candidates: list[Decoder]) -> str:
             "lower --max-model-len"
         )
     if not (quick := [decoder for decoder in fitting if decoder.capacity.requests_per_second]):
-        best = 1e3 * min(decoder.token_seconds(1) for decoder in fitting)
+        best = 1e3 * min(decoder.step_seconds(1) for decoder in fitting)
         return f"a token takes {best:,.1f} ms at best; raise --goal-per-token-ms or change --gpu"
     best = 1e3 * min(map(_unloaded_first_token, quick))
     return (

@@ -38,6 +38,8 @@ def helm_values(plan: Plan, model: str) -> str:
     return (
         f"# An estimate by `tilewire plan`, for {question.request_rate:g} requests a second.\n"
         f"# Add node selectors that put encoders on {cards[0]} and decoders on {cards[1]}.\n"
+        + "# The chart runs an encoder even for text alone.\n" * (not fleet.encoders)
+        + "# Put the model on a volume, and name its claim below.\n" * name.startswith("/")
         + yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
     )
 

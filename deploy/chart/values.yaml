@@ -17,9 +17,9 @@ image:
 # Mounted at /models. With neither a claim nor a size, each pod downloads its own copy.
 modelCache:
   claim: ""  # of your own
-  size: ""  # of one that the chart makes
+  size: ""  # of one that the chart makes, and `helm uninstall` deletes
   storageClass: ""
-  accessMode: ReadWriteMany
+  accessMode: ReadWriteMany  # ReadWriteOnce only if all pods are on one node
 
 # Names of Secrets in the release's namespace.
 secrets:

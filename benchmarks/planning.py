@@ -31,7 +31,7 @@ BATCH = 8
 # title: (image size, tile budget, output tokens, requests)
 WORKLOADS = {
     "5 tiles in, 16 tokens out": ((1024, 256), 16, 16, 12),
-    "1 tile in, 512 tokens out": ((512, 512), 1, 512, 16),
+    "1 tile in, 512 tokens out": ((512, 512), 1, 512, 24),
 }
 
 
@@ -86,7 +86,9 @@ def predictions(logs: Path) -> None:
         image_tokens = tiling.plan(size, budget).tiles * tiling.rows_per_tile
         text = (traces[0].prompt_tokens or 0) - image_tokens
         guess = predicted(rates, size, budget, text, output)
-        truth = Summary.of(title, traces, Goal()).requests_per_second
+        summary = Summary.of(title, traces, Goal())
+        print(f"{title}: between tokens (ms), {summary.inter_token_ms}")
+        truth = summary.requests_per_second
         rows.append([title, figure(guess), figure(truth), f"{guess / truth - 1:+.0%}"])
     print(markdown(rows))
 
@@ -123,5 +125,5 @@ def constants(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        constants(Path(scratch))
         predictions(Path(scratch))
+        constants(Path(scratch))

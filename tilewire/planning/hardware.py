@@ -14,8 +14,8 @@ DECODER_RESERVE = 4 * GIB  # CUDA's context, a step's activations and the embedd
 ENCODER_RESERVE = 2 * GIB
 
 # Core seconds, from benchmarks/planning.py.
-GATEWAY_REQUEST, GATEWAY_MEGAPIXEL, GATEWAY_TOKEN = 5e-3, 1e-3, 100e-6
-CUTTING_MEGAPIXEL = 10e-3  # of the file and of its tiles
+GATEWAY_REQUEST, GATEWAY_MEGAPIXEL, GATEWAY_TOKEN = 11e-3, 1.5e-3, 280e-6
+CUTTING_MEGAPIXEL = 20e-3  # of the file and of its tiles
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ class Decoder:
     def step_seconds(self, batch: float) -> float:
         question, weights = self.question, costs.step_weights(self._part)
         context = question.prompt_tokens + question.output_tokens / 2
-        products = max(ITEMSIZE * weights / self._bandwidth, 2 * weights * batch / self._flops)
+        products = ITEMSIZE * weights / self._bandwidth + 2 * weights * (batch - 1) / self._flops
         attention = ITEMSIZE * batch * context * costs.kv_values(self._part) / self._bandwidth
         return products + attention + self._sums(batch) * (not question.decode_tokens_per_second)
 

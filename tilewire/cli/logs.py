@@ -34,17 +34,26 @@ class _Json(logging.Formatter):
         return json.dumps({name: value for name, value in fields.items() if value})
 
 
+def _without_the_quote(record: logging.LogRecord) -> bool:
+    """aiohttp's errors quote what it could not parse, which may be a key or a prompt."""
+    if record.exc_info and (kind := record.exc_info[0]):
+        record.msg, record.exc_info = f"{record.msg} ({kind.__name__})", None
+    return True
+
+
 def start_logging(source: str, level: str, log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter((_Json if log_format == "json" else _Text)(source))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
+    logging.getLogger("aiohttp.server").addFilter(_without_the_quote)
     for package in ("", "_gateway", "_encoder", "_decoder", "_kernels"):
         logging.getLogger(f"tilewire{package}").setLevel(level.upper())
 
 
 def hide_progress_bars(_context: object, _option: object, log_format: str) -> str:
-    """A flag's callback, since tqdm reads this when it is imported."""
+    """A flag's callback, since tqdm reads this when it is imported. gRPC's core writes no JSON."""
     if log_format == "json":
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         os.environ["TQDM_DISABLE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     return log_format

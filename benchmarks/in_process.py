@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.costs import decode_bytes, tower_flops
 from benchmarks.figures import Limited, median_seconds
 from benchmarks.limits import Memory, matmul_rate
 from benchmarks.workload import MODEL
 from tests.support.ranks import load_rank
 from tests.support.real_shapes import write_config
 from tilewire.model.opening import OpenModel, open_model
+from tilewire.planning.costs import decode_bytes, tower_flops
 from tilewire.sampling import Sampling
 from tilewire_decoder.runner import Runner as DecoderRunner
 from tilewire_decoder.scheduling.blocks import BlockPool

@@ -14,4 +14,9 @@ EXPONENTS: dict[str, np.unsignedinteger[Any]] = {
 
 def count_non_finite(data: bytes | bytearray, dtype: str) -> int:
     exponent = EXPONENTS[dtype]
-    return int(np.count_nonzero((np.frombuffer(data, exponent.dtype) & exponent) == exponent))
+    bits = np.frombuffer(data, exponent.dtype)
+    # As integers they are the largest of their sign, and two maxima need no copy of the data.
+    positive, negative = bits.view(f"i{bits.itemsize}").max(initial=0), bits.max(initial=0)
+    if positive < exponent and negative < exponent | 1 << (8 * bits.itemsize - 1):
+        return 0
+    return int(np.count_nonzero((bits & exponent) == exponent))

@@ -12,13 +12,13 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks.costs import decode_bytes, prefill_flops, tower_flops
 from benchmarks.gpu.in_process import Decoder, Tower
 from benchmarks.gpu.peer import Peer
 from benchmarks.gpu.served import measure_served
 from benchmarks.gpu.work import TILES, Work
 from tests.support.real_shapes import write_config
 from tilewire.model.catalog import describe
+from tilewire.planning.costs import decode_bytes, prefill_flops, tower_flops
 
 _SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 _REHEARSAL = Work(

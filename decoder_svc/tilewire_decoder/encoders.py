@@ -1,6 +1,7 @@
 """Pulls tiles from encoders, and checks each one against its span before anything uses it."""
 
 import asyncio
+import warnings
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 import torch
@@ -16,6 +17,9 @@ from tilewire.serving.fleet import Fleet
 from tilewire.serving.rpc import DECODED_HEADER
 from tilewire_decoder.scheduling.request import Tile
 from tilewire_kernels.reference import Kernels
+
+# Nothing writes to a tile, so its tensor may share the message's bytes.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 _DTYPES = {
     encoder_pb2.DTYPE_FLOAT32: (torch.float32, "F32"),
@@ -84,7 +88,7 @@ class Encoders:
         return kernels.transfers.upload_aside(rows.to(kernels.dtype))
 
     def _check(self, message: PullResponse, tile: Tile) -> Tensor:
-        name, data = f"tile {tile.index + 1}", bytearray(message.data)
+        name, data = f"tile {tile.index + 1}", message.data
         if message.vision_fingerprint != self._fingerprint:
             raise _mismatch(
                 f"has the fingerprint {message.vision_fingerprint}, but the decoder's model "

@@ -1,4 +1,4 @@
-"""What is known and what is assumed of the machines. docs/planning.md gives the sources."""
+"""The cards as their data sheets give them, and what is assumed beyond that."""
 
 from dataclasses import dataclass
 

@@ -103,9 +103,14 @@ def chaos(model, rounds, burst, seed=0):
         service = Service(gateway, decoders.addresses)
         heal()
         load = CheckedLoad(service)
+
+        def disturb():
+            faults.update(done := [tier.disturb() for tier in tiers])
+            print(time.strftime("%X"), *done, sep="  ", flush=True)  # to read beside the logs
+
         for _ in range(rounds):
             try:
-                load.around(lambda: faults.update(tier.disturb() for tier in tiers), burst)
+                load.around(disturb, burst)
             except BaseException:
                 for tier in tiers:
                     tier.thaw()  # or they could not be stopped

@@ -5,15 +5,13 @@ import logging
 import random
 import time
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing, suppress
-
-import grpc
+from contextlib import ExitStack, aclosing
 
 from tilewire.errors import PeerLostError, Reason, RequestError
 from tilewire.internal.v1.decoder_pb2 import GenerateRequest, GenerateResponse, Start, Tokens
 from tilewire.internal.v1.decoder_pb2_grpc import DecoderServiceStub
 from tilewire.serving import tracing
-from tilewire.serving.replicas import ANSWER_LOAD, Replica
+from tilewire.serving.replicas import ANSWER_LOAD, Replica, send
 from tilewire_gateway import metrics
 from tilewire_gateway.preparing import Prepared
 from tilewire_gateway.quarantine import Quarantine
@@ -21,8 +19,6 @@ from tilewire_gateway.routing import Router
 from tilewire_gateway.staging import StagedImages
 
 logger = logging.getLogger(__name__)
-
-_Call = grpc.aio.StreamStreamCall[GenerateRequest, GenerateResponse]
 
 # Tokens to compute alone, by how many decoders were lost. At one more, the request fails.
 _PROBATION = (0, 2, 64, 4096)
@@ -129,7 +125,7 @@ class Decoding:
                 timeout=self._deadline - time.monotonic(), metadata=tracing.outgoing()
             )
             with decoder.calling(call):
-                await _send(call, GenerateRequest(start=start))
+                await send(call, GenerateRequest(start=start))
                 while isinstance(message := await call.read(), GenerateResponse):
                     start.admitted = True
                     if message.HasField("tokens"):
@@ -139,7 +135,7 @@ class Decoding:
                         start.probation = max(0, start.probation - len(message.tokens.token_ids))
                         yield message.tokens
                     else:
-                        await _send(call, await self._reply_to(message, decoder))
+                        await send(call, await self._reply_to(message, decoder))
         raise PeerLostError("the decoder stopped in mid-answer; try again")
 
     async def _reply_to(self, message: GenerateResponse, decoder: Replica) -> GenerateRequest:
@@ -151,8 +147,3 @@ class Decoding:
             return GenerateRequest(spellings=self._prepared.speller.message)
         assignment = await self._images.reassign(self._index, decoder, message.need_tiles)
         return GenerateRequest(reassign=assignment)
-
-
-async def _send(call: _Call, message: GenerateRequest) -> None:
-    with suppress(asyncio.InvalidStateError):  # the call is over, and the next read says why
-        await call.write(message)

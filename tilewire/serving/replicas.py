@@ -6,16 +6,20 @@ import logging
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import grpc
 
 from tilewire.errors import PeerLostError, Reason, RequestError
 from tilewire.internal.v1.replica_pb2 import DescribeRequest, DescribeResponse, Fingerprints
 from tilewire.internal.v1.replica_pb2_grpc import ReplicaServiceStub
+from tilewire.serving.lifetime import until_one_ends
 from tilewire.serving.status import error_from
 
 logger = logging.getLogger(__name__)
+
+Message = TypeVar("Message")
 
 PROTOCOL_VERSION = 2
 ANSWER_LOAD = 128  # a running answer burdens a decoder like so many queued prompt tokens
@@ -162,6 +166,13 @@ class Replica:
                     "every tier the same MODEL, --lora and --load-format)"
                 )
         return None
+
+
+async def send(call: grpc.aio.StreamStreamCall[Message, Any], message: Message) -> None:
+    """Returns also if the call is over, and the next read then says why."""
+    with suppress(asyncio.InvalidStateError):
+        # gRPC never wakes a write whose call was cancelled before it had connected.
+        await until_one_ends(call.write(message), call.code())
 
 
 def _cause(error: grpc.RpcError) -> str:

@@ -1,8 +1,10 @@
 """The tower, the decode step and the scheduler, each alone in this process."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from statistics import mean
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from tests.support.real_shapes import write_config
 from tilewire.model.opening import OpenModel, open_model
 from tilewire.planning.costs import decode_bytes, tower_flops
 from tilewire.sampling import Sampling
+from tilewire.serving.lifetime import settle_heap
 from tilewire_decoder.runner import Runner as DecoderRunner
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
@@ -27,6 +30,7 @@ from tilewire_kernels.paging import BLOCK_SIZE
 
 CPU = torch.device("cpu")
 _CONTEXT = 300  # tokens: one InternVL tile and a question
+_WEIGHT_BYTES = 270_000_000  # what a step of SmolVLM-256M reads
 
 
 def _internvl(scratch: Path) -> OpenModel:
@@ -67,6 +71,7 @@ def decode(rounds: int, scratch: Path) -> Iterator[Limited]:
 
 
 def scheduler(rounds: int, _scratch: Path) -> Iterator[Limited]:
+    settle_heap()  # as a decoder does
     few, many = zip(*((_step_ms(256), _step_ms(2560)) for _ in range(rounds)), strict=True)
     yield Limited("Scheduler step, 256 running", "ms", few, [1] * rounds, "the goal", most=1)
     # Linear, with a quarter to spare for the larger working set.
@@ -77,17 +82,24 @@ def scheduler(rounds: int, _scratch: Path) -> Iterator[Limited]:
 
 
 def _step_ms(running: int) -> float:
-    """The mean over one block of tokens, so that taking and publishing blocks count."""
+    """The mean over three blocks of tokens, so that taking and publishing blocks count."""
     pool = BlockPool(running * (_CONTEXT // BLOCK_SIZE + 8), BLOCK_SIZE)
     planner = Scheduler(pool, EmbeddingBuffer(1 << 20), running * 2 * _CONTEXT, running)
     for index in range(running):
         prompt = [index] * (_CONTEXT + index % BLOCK_SIZE)
         planner.add(Request(prompt, Sampling(max_tokens=1000)))
+    weights = np.ones(_WEIGHT_BYTES, np.uint8)
 
-    def steps() -> None:
-        for _ in range(BLOCK_SIZE):
-            step = planner.next_step()
-            if len(planner.commit(step, [1] * len(step))) != running:
-                raise RuntimeError(f"not all {running} requests were running")
+    def step_seconds() -> float:
+        start = time.perf_counter()
+        step = planner.next_step()
+        paused = time.perf_counter()
+        weights.max()  # as the model does, it pushes the scheduler's objects out of the caches
+        resumed = time.perf_counter()
+        if len(planner.commit(step, [1] * len(step))) != running:
+            raise RuntimeError(f"not all {running} requests were running")
+        del step
+        return time.perf_counter() - resumed + paused - start
 
-    return 1e3 * median_seconds(steps, 3) / BLOCK_SIZE
+    step_seconds()  # the prompts
+    return 1e3 * mean(step_seconds() for _ in range(3 * BLOCK_SIZE))

@@ -12,7 +12,7 @@ EXPONENTS: dict[str, np.unsignedinteger[Any]] = {
 }
 
 
-def count_non_finite(data: bytes | bytearray, dtype: str) -> int:
+def count_non_finite(data: bytes | bytearray | memoryview, dtype: str) -> int:
     exponent = EXPONENTS[dtype]
     bits = np.frombuffer(data, exponent.dtype)
     # As integers they are the largest of their sign, and two maxima need no copy of the data.

@@ -4,14 +4,15 @@ import asyncio
 import warnings
 from collections.abc import AsyncGenerator, Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tilewire.embeddings import Embeddings
 from tilewire.errors import PeerLostError, Reason, RequestError
 from tilewire.floats import count_non_finite
 from tilewire.internal.v1 import encoder_pb2
-from tilewire.internal.v1.encoder_pb2 import PullRequest, PullResponse
-from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
+from tilewire.internal.v1.encoder_pb2 import PullRequest
 from tilewire.serving import tracing
 from tilewire.serving.fleet import Fleet
 from tilewire.serving.rpc import DECODED_HEADER
@@ -21,6 +22,7 @@ from tilewire_kernels.reference import Kernels
 # Nothing writes to a tile, so its tensor may share the message's bytes.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
+_PULL = f"/{encoder_pb2.DESCRIPTOR.services_by_name['EncoderService'].full_name}/Pull"
 _DTYPES = {
     encoder_pb2.DTYPE_FLOAT32: (torch.float32, "F32"),
     encoder_pb2.DTYPE_BFLOAT16: (torch.bfloat16, "BF16"),
@@ -63,32 +65,35 @@ class Encoders:
             tile_count=len(tiles),
             tiles_ahead=tiles_ahead,
         )
-        call = EncoderServiceStub(replica.channel).Pull(request, metadata=tracing.outgoing())
+        method = replica.channel.unary_stream(
+            _PULL, PullRequest.SerializeToString, Embeddings.unpack
+        )
+        call = method(request, metadata=tracing.outgoing())
         expected, received = sum(tile.rows for tile in tiles), 0
         with replica.calling(call):
             if (await call.initial_metadata()).get(DECODED_HEADER):
                 on_decoded()
             for tile in tiles:
                 message = await call.read()
-                if not isinstance(message, PullResponse):
+                if not isinstance(message, Embeddings):
                     raise _mismatch(f"sent {received} rows for {expected} placeholders")
-                received += message.rows
+                received += message.header.rows
                 embeddings = await asyncio.to_thread(self._receive, message, tile)
                 # Before the last tile is let go, or the answer could outrun this check.
-                if tile is tiles[-1] and isinstance(extra := await call.read(), PullResponse):
+                if tile is tiles[-1] and isinstance(extra := await call.read(), Embeddings):
                     raise _mismatch(
-                        f"sent {received + extra.rows} rows for {expected} placeholders"
+                        f"sent {received + extra.header.rows} rows for {expected} placeholders"
                     )
                 yield embeddings
 
-    def _receive(self, message: PullResponse, tile: Tile) -> Tensor:
+    def _receive(self, message: Embeddings, tile: Tile) -> Tensor:
         rows, kernels = self._check(message, tile), self._kernels
         if kernels.device.type == "cpu":
             return rows
         return kernels.transfers.upload_aside(rows.to(kernels.dtype))
 
-    def _check(self, message: PullResponse, tile: Tile) -> Tensor:
-        name, data = f"tile {tile.index + 1}", message.data
+    def _check(self, embeddings: Embeddings, tile: Tile) -> Tensor:
+        name, message, data = f"tile {tile.index + 1}", embeddings.header, embeddings.data
         if message.vision_fingerprint != self._fingerprint:
             raise _mismatch(
                 f"has the fingerprint {message.vision_fingerprint}, but the decoder's model "
@@ -113,4 +118,5 @@ class Encoders:
                 f"the encoder sent {bad} non-finite values among the {values} of {name}; "
                 "check its checkpoint and its --dtype",
             )
-        return torch.frombuffer(data, dtype=dtype).view(tile.rows, self._width)
+        aligned = np.require(np.frombuffer(data, f"u{dtype.itemsize}"), requirements=["ALIGNED"])
+        return torch.frombuffer(aligned, dtype=dtype).view(tile.rows, self._width)

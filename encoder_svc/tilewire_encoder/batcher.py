@@ -3,16 +3,25 @@
 import asyncio
 from bisect import insort
 from collections.abc import Awaitable, Callable, Sequence
-from operator import itemgetter
+from operator import attrgetter
+from typing import NamedTuple
 
+from tilewire.embeddings import Embeddings
 from tilewire.errors import ReplicaLostError, RequestError
-from tilewire.internal.v1.encoder_pb2 import PullResponse
 from tilewire.serving.metrics import STAGE_SECONDS
 from tilewire.serving.status import as_request_error
 from tilewire_encoder.pixels import Pixels
 
 # A failure is a value here: a shared future's exception might have nobody left to retrieve it.
-Encoded = PullResponse | RequestError
+Encoded = Embeddings | RequestError
+Packed = bytes | RequestError
+
+
+class _Job(NamedTuple):
+    turn: int
+    tile: int
+    pixels: Pixels
+    result: asyncio.Future[Packed]
 
 
 class Batcher:
@@ -24,12 +33,12 @@ class Batcher:
         self.encoded_tiles = 0
         self._encode = encode
         self._max_tiles = max_tiles
-        self._queue: list[tuple[int, Pixels, asyncio.Future[Encoded]]] = []
+        self._queue: list[_Job] = []
         self._has_work = asyncio.Event()
 
-    def submit(self, pixels: Pixels, result: asyncio.Future[Encoded], turn: int = 0) -> None:
+    def submit(self, tile: int, pixels: Pixels, result: asyncio.Future[Packed], turn: int) -> None:
         """Cancelling `result` withdraws the tile."""
-        insort(self._queue, (turn, pixels, result), key=itemgetter(0))
+        insort(self._queue, _Job(turn, tile, pixels, result), key=attrgetter("turn"))
         self._has_work.set()
 
     async def run(self, batches_at_once: int = 1) -> None:
@@ -43,23 +52,24 @@ class Batcher:
             while batch := self._next_batch():
                 await self._run_batch(batch)
 
-    def _next_batch(self) -> list[tuple[Pixels, asyncio.Future[Encoded]]]:
-        batch: list[tuple[Pixels, asyncio.Future[Encoded]]] = []
+    def _next_batch(self) -> list[_Job]:
+        batch: list[_Job] = []
         while self._queue and len(batch) < self._max_tiles:
-            _, pixels, result = self._queue.pop(0)
-            if not result.done():
-                batch.append((pixels, result))
+            if not (job := self._queue.pop(0)).result.done():
+                batch.append(job)
         return batch
 
-    async def _run_batch(self, batch: list[tuple[Pixels, asyncio.Future[Encoded]]]) -> None:
+    async def _run_batch(self, batch: list[_Job]) -> None:
         try:
             with STAGE_SECONDS.labels("tower").time():
-                outcomes = await self._encode([pixels for pixels, _ in batch])
+                outcomes = await self._encode([job.pixels for job in batch])
         except ReplicaLostError:
             raise
         except Exception as error:
             outcomes = [as_request_error(error, "encoder")] * len(batch)
         self.encoded_tiles += len(batch)
-        for (_, result), outcome in zip(batch, outcomes, strict=True):
-            if not result.done():
-                result.set_result(outcome)
+        for job, outcome in zip(batch, outcomes, strict=True):
+            if not job.result.done():
+                job.result.set_result(
+                    outcome.pack(job.tile) if isinstance(outcome, Embeddings) else outcome
+                )

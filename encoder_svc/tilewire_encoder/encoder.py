@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tilewire.errors import Reason, RequestError
-from tilewire.internal.v1.encoder_pb2 import PullResponse, StageRequest
+from tilewire.internal.v1.encoder_pb2 import StageRequest
 from tilewire.serving.status import as_request_error
 from tilewire.tiles import tile_key
 from tilewire.turns import turn_of
 from tilewire_encoder import metrics
-from tilewire_encoder.batcher import Batcher, Encoded
+from tilewire_encoder.batcher import Batcher, Packed
 from tilewire_encoder.budget import Budget
 from tilewire_encoder.cache import TileCache
 from tilewire_encoder.cutting import Cutter
@@ -26,7 +26,7 @@ class _Encode:
     """One tile's way through the tower, shared by all who wait for it."""
 
     decoded: asyncio.Event  # or found undecodable
-    result: asyncio.Future[Encoded] = field(default_factory=asyncio.Future)
+    result: asyncio.Future[Packed] = field(default_factory=asyncio.Future)
     waiters: int = 0
 
 
@@ -63,7 +63,8 @@ class Encoder:
         tiles: range,
         tiles_ahead: int = 0,
         on_decoded: Callable[[], Awaitable[None]] | None = None,
-    ) -> AsyncGenerator[PullResponse, None]:
+    ) -> AsyncGenerator[bytes, None]:
+        """Yields each tile as a packed PullResponse."""
         keys = {tile: tile_key(image_key, tile) for tile in tiles}
         cached = {tile: found for tile, key in keys.items() if (found := self._cache.get(key))}
         missing = {tile: key for tile, key in keys.items() if tile not in cached}
@@ -87,7 +88,6 @@ class Encoder:
                 )
                 if isinstance(outcome, RequestError):
                     raise outcome
-                outcome.tile = tile  # the same for all who share it, as the key has the index
                 yield outcome
         finally:
             for tile, encode in encodes.items():
@@ -105,16 +105,16 @@ class Encoder:
         self._feeds.add(feed)
         feed.add_done_callback(self._feeds.discard)
 
-    def _keep(self, key: bytes, result: asyncio.Future[Encoded]) -> None:
+    def _keep(self, key: bytes, result: asyncio.Future[Packed]) -> None:
         if not result.cancelled():
             del self._encodes[key]
-            if isinstance(tile := result.result(), PullResponse):
+            if isinstance(tile := result.result(), bytes):
                 self._cache.put(key, tile)
 
     async def _feed(
         self,
         image: StageRequest,
-        results: dict[int, asyncio.Future[Encoded]],
+        results: dict[int, asyncio.Future[Packed]],
         decoded: asyncio.Event,
         turn: int,
     ) -> None:
@@ -137,7 +137,7 @@ class Encoder:
             finally:
                 decoded.set()
             for tile, result in results.items():
-                self._batcher.submit(pixels[tile], result, turn)
+                self._batcher.submit(tile, pixels[tile], result, turn)
             await asyncio.wait(results.values())
 
 

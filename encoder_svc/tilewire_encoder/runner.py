@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilewire.embeddings import Embeddings
 from tilewire.errors import Reason, ReplicaLostError, RequestError, StartupError, non_finite
 from tilewire.internal.v1.encoder_pb2 import Dtype, PullResponse
 from tilewire.model.opening import OpenModel
@@ -55,7 +56,7 @@ class Runner:
         return self.launch(tiles)()
 
     def launch(self, tiles: Sequence[Pixels]) -> Callable[[], list[Encoded]]:
-        """Queues the work. The function, on any thread, gives each tile's message but its index."""
+        """Queues the work. The function, on any thread, waits for each tile's outcome."""
         with self._guard():
             try:
                 rows, finite = self._queue(tiles)
@@ -66,7 +67,7 @@ class Runner:
 
         def collect() -> list[Encoded]:
             with self._guard():
-                return list(map(self._message, rows(), finite().tolist()))
+                return list(map(self._outcome, rows(), finite().tolist()))
 
         return collect
 
@@ -99,13 +100,13 @@ class Runner:
                 raise ReplicaLostError(f"{self._kernels.device} failed with {error!r}") from error
             raise
 
-    def _message(self, tile: Tensor, finite: bool) -> Encoded:
+    def _outcome(self, tile: Tensor, finite: bool) -> Encoded:
         if not finite:
             return non_finite("encoder", self._kernels.dtype_name)
-        return PullResponse(
+        header = PullResponse(
             rows=tile.shape[0],
             width=tile.shape[1],
             dtype=Dtype.Value(f"DTYPE_{self._kernels.dtype_name.upper()}"),
             vision_fingerprint=self.fingerprints.vision,
-            data=tile.view(torch.uint8).numpy().tobytes(),
         )
+        return Embeddings(header, tile.flatten().view(torch.uint8).numpy().data)

@@ -8,7 +8,6 @@ from functools import partial
 import torch
 
 from tilewire.errors import ReplicaLostError, stopping_the_start
-from tilewire.internal.v1 import encoder_pb2, encoder_pb2_grpc
 from tilewire.internal.v1.replica_pb2 import DescribeResponse, EncoderState
 from tilewire.model.opening import OpenModel, open_model
 from tilewire.serving.worker import HEALTH_SECONDS, Stopwatch, Worker
@@ -87,8 +86,8 @@ async def serve(settings: EncoderSettings) -> None:
         return DescribeResponse(fingerprints=runner.fingerprints, encoder=state)
 
     await worker.serve(
-        encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"].full_name,
-        partial(encoder_pb2_grpc.add_EncoderServiceServicer_to_server, service),
+        service.NAME,
+        service.add_to,
         describe_replica,
         partial(batcher.run, 2 if runner.on_gpu else 1),
         partial(_end_when_stuck, stopwatch, settings.step_timeout),

@@ -4,10 +4,12 @@ import asyncio
 import logging
 from contextlib import aclosing
 from functools import partial
+from typing import Any
+
+import grpc
 
 from tilewire.errors import Reason, RequestError
-from tilewire.internal.v1 import encoder_pb2_grpc
-from tilewire.internal.v1.encoder_pb2 import PullRequest, StageRequest, StageResponse
+from tilewire.internal.v1.encoder_pb2 import DESCRIPTOR, PullRequest, StageRequest, StageResponse
 from tilewire.serving.rpc import DECODED_HEADER
 from tilewire.serving.status import Context, errors_as_status
 from tilewire.serving.worker import Worker
@@ -18,7 +20,9 @@ from tilewire_encoder.staging import Staging
 logger = logging.getLogger(__name__)
 
 
-class EncoderService(encoder_pb2_grpc.EncoderServiceServicer):
+class EncoderService:
+    NAME: str = DESCRIPTOR.services_by_name["EncoderService"].full_name
+
     def __init__(
         self,
         worker: Worker,
@@ -35,7 +39,16 @@ class EncoderService(encoder_pb2_grpc.EncoderServiceServicer):
         self._fingerprint = vision_fingerprint
         self._staged_seconds = staged_seconds
 
-    async def Stage(self, request: StageRequest, context: Context) -> None:  # type: ignore[override]
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Not by the generated function, as tiles are serialized already."""
+        handler = grpc.unary_stream_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Stage": handler(self._stage, StageRequest.FromString, StageResponse.SerializeToString),
+            "Pull": handler(self._pull, PullRequest.FromString),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self.NAME, methods)])
+
+    async def _stage(self, request: StageRequest, context: Context) -> None:
         async with errors_as_status(context, "encoder"), self._worker.call("Stage"):
             if request.vision_fingerprint != self._fingerprint:
                 raise RequestError(
@@ -53,7 +66,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServiceServicer):
                 while self._encoder.is_encoding(request):  # noqa: ASYNC110
                     await asyncio.sleep(self._staged_seconds)
 
-    async def Pull(self, request: PullRequest, context: Context) -> None:  # type: ignore[override]
+    async def _pull(self, request: PullRequest, context: Context) -> None:
         wanted = range(request.first_tile, request.first_tile + request.tile_count)
         say_decoded = partial(context.send_initial_metadata, ((DECODED_HEADER, "1"),))
         pull = self._encoder.pull(request.image_key, wanted, request.tiles_ahead, say_decoded)

@@ -14,6 +14,7 @@ from tilewire.model.checkpoint import Checkpoint
 from tilewire.model.description import Description
 from tilewire.model.files import locate
 from tilewire.serving.http import http_server, probe_server
+from tilewire.serving.lifetime import settle_heap
 from tilewire.serving.rpc import SetServing, grpc_server, host_and_port
 from tilewire.serving.tls import Identity, is_loopback
 from tilewire.settings import GatewaySettings
@@ -67,6 +68,7 @@ async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None])
         gateway = Gateway(settings, description, prompts, router, media)
         service, app = InferenceService(gateway, entrance), http_door(gateway, entrance, most)
         add = partial(inference_pb2_grpc.add_InferenceServiceServicer_to_server, service)
+        settle_heap()
         async with (
             probe_server(
                 settings,

@@ -58,6 +58,6 @@ async def test_a_lost_device_ends_the_model_loop(runner, monkeypatch):
     runner._tower = None
     monkeypatch.setattr(runner._kernels.transfers, "is_lost", lambda: True)
     batcher = Batcher(encode, 1)
-    batcher.submit(TILES[0], asyncio.Future())
+    batcher.submit(0, TILES[0], asyncio.Future(), turn=0)
     with pytest.raises(ReplicaLostError):
         await asyncio.wait_for(batcher.run(2), 60)

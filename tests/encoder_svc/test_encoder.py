@@ -8,7 +8,7 @@ import pytest
 from tests.support.chats import CAT, ROCKET
 from tests.support.tiny import ROWS_PER_TILE, WIDTH
 from tilewire.errors import Reason, RequestError
-from tilewire.internal.v1.encoder_pb2 import StageRequest
+from tilewire.internal.v1.encoder_pb2 import PullResponse, StageRequest
 from tilewire.model.opening import open_model
 from tilewire.serving.worker import Stopwatch
 from tilewire_encoder.batcher import Batcher
@@ -20,7 +20,7 @@ from tilewire_encoder.runner import Runner
 from tilewire_encoder.staging import Staging
 from tilewire_kernels.choice import choose_kernels
 
-TILE_BYTES = ROWS_PER_TILE * WIDTH * 4
+TILE_BYTES = ROWS_PER_TILE * WIDTH * 4 + 100  # with room for its other fields
 
 
 def staged(key, data):
@@ -51,7 +51,8 @@ class Rig:
 
     def pull(self, key, tiles, ahead=0):
         async def collect():
-            return [tile.data async for tile in self.encoder.pull(key, tiles, ahead)]
+            pull = self.encoder.pull(key, tiles, ahead)
+            return [PullResponse.FromString(tile).data async for tile in pull]
 
         return asyncio.create_task(collect())
 
@@ -78,7 +79,8 @@ async def test_each_tile_is_sent_as_soon_as_it_is_done(tiny):
     async with rig(tiny) as r:
         tiles = r.encoder.pull(b"cat", range(13))
         r.let_through(1)
-        assert ((await anext(tiles)).tile, r.batcher.encoded_tiles) == (0, 1)
+        first = PullResponse.FromString(await anext(tiles))
+        assert (first.tile, r.batcher.encoded_tiles) == (0, 1)
         await tiles.aclose()
 
 
@@ -122,7 +124,8 @@ async def test_the_cache_keeps_the_recently_used_within_its_bytes(tiny):
         for tile in [0, 1, 2, 0, 3, 0, 1]:
             await r.pull(b"cat", range(tile, tile + 1))
             counts.append(r.batcher.encoded_tiles)
-        assert (counts, r.cache.used_bytes) == ([1, 2, 3, 3, 4, 4, 5], 3 * TILE_BYTES)
+        assert counts == [1, 2, 3, 3, 4, 4, 5]
+        assert 2 * TILE_BYTES < r.cache.used_bytes <= 3 * TILE_BYTES
 
 
 @pytest.mark.parametrize(

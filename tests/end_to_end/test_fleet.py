@@ -244,10 +244,11 @@ def test_one_id_and_one_trace_follow_a_request_and_its_words_are_in_neither(flee
     def spans():
         own = [(tier, span) for tier, span in fleet.collector.spans if span.trace_id.hex() == trace]
         names = {tier: {span.name for of, span in own if of == tier} for tier in expected}
-        return names == expected and [span for _, span in own]
+        found = [span for _, span in own]
+        roots = {s.parent_span_id.hex() for s in found} - {s.span_id.hex() for s in found}
+        return names == expected and roots == {parent} and found
 
-    found = wait_until(spans, "all spans")
-    assert {s.parent_span_id.hex() for s in found} - {s.span_id.hex() for s in found} == {parent}
+    found = wait_until(spans, "all spans, in one tree under the caller's")
 
     logs = "".join(process.log.read_text() for process in fleet.processes)
     lines = [json.loads(line) for line in logs.splitlines()]

@@ -48,7 +48,7 @@ class Pipeline:
         encoded = [tile for image in pixels for tile in self.encoder.run(image)]
         embeddings = [
             torch.frombuffer(bytearray(tile.data), dtype=self._kernels.dtype)
-            .view(tile.rows, tile.width)
+            .view(tile.header.rows, tile.header.width)
             .to(self._kernels.device)
             for tile in encoded
         ]

@@ -35,7 +35,7 @@ def _size(text: str) -> Size:
 def _option(name: str, kind: Any, text: str, **settings: Any) -> click.Option:
     variable = f"TILEWIRE_{name.upper().replace('-', '_')}"
     return click.Option(
-        [f"--{name}"], type=kind, help=text, envvar=variable, show_default=True, **settings
+        [f"--{name}"], type=kind, help=text, envvar=[variable], show_default=True, **settings
     )
 
 

@@ -1,6 +1,7 @@
-"""How a server ends: SIGTERM lets its calls finish, and any other stop cuts them off cleanly."""
+"""A server's life: SIGTERM lets its calls finish, and any other stop cuts them off cleanly."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable
@@ -11,6 +12,12 @@ from tilewire.errors import Reason, RequestError
 logger = logging.getLogger(__name__)
 
 _UNWIND_SECONDS = 1.0
+
+
+def settle_heap() -> None:
+    """After loading. Or each full collection walks the libraries' objects, and stalls answers."""
+    gc.collect()
+    gc.freeze()
 
 
 async def until_one_ends(*work: Awaitable[object]) -> None:

@@ -16,7 +16,7 @@ from tilewire.internal.v1 import replica_pb2, replica_pb2_grpc
 from tilewire.internal.v1.replica_pb2 import DescribeResponse, GetMetricsResponse
 from tilewire.serving import tracing
 from tilewire.serving.http import own_metrics, probe_server
-from tilewire.serving.lifetime import OpenCalls
+from tilewire.serving.lifetime import OpenCalls, settle_heap
 from tilewire.serving.metrics import MISMATCHES
 from tilewire.serving.replicas import PROTOCOL_VERSION
 from tilewire.serving.rpc import grpc_server, host_and_port
@@ -124,6 +124,7 @@ class Worker:
             )
         address = f"unix:{socket}" if socket else host_and_port(settings.host, settings.grpc_port)
         names = [service_name, replica_pb2.DESCRIPTOR.services_by_name["ReplicaService"].full_name]
+        settle_heap()
         async with (
             probe_server(settings, self._problem),
             grpc_server(address, add_services, names, self._identity) as (port, set_serving),

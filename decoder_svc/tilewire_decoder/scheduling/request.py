@@ -28,6 +28,14 @@ class Tile:
 
 
 class Request:
+    # A step reads every running request from cold memory, so what it needs lies together.
+    __slots__ = (
+        "_block_keys", "_salt", "_tiles_by_block", "arrived", "blocks",
+        "cached_tokens", "computed", "consumed", "final_length", "grammar", "has_begun", "has_left",
+        "has_yielded", "probation", "prompt_length", "reserved", "sampling", "stop_token_ids",
+        "tiles", "tokens", "turn", "vocabulary",
+    )  # fmt: skip
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -40,7 +48,9 @@ class Request:
     ) -> None:
         self.tokens = [*prompt, *generated]
         self.prompt_length = len(prompt)
+        self.final_length = len(prompt) + sampling.max_tokens
         self.sampling = sampling
+        self.stop_token_ids = sampling.stop_token_ids
         self.vocabulary = vocabulary  # ids from here on only pad the model's table
         self.tiles = tiles  # in prompt order
         self.grammar: Any = None
@@ -88,15 +98,15 @@ class Request:
         """Until its first tile is here it takes no blocks, which others could be using."""
         return self.consumed == len(self.tiles) or self.consumed in self.arrived
 
-    def block_keys(self, count: int, block_size: int) -> list[bytes]:
+    def block_keys(self, first: int, end: int, block_size: int) -> list[bytes]:
         """Each key covers every token and every tile's content up to the end of its block."""
         if self._tiles_by_block is None:
             self._tiles_by_block = defaultdict(list)
             for tile in self.tiles:
                 self._tiles_by_block[tile.offset // block_size].append(tile)
         keys = self._block_keys
-        for block in range(len(keys), count):
+        for block in range(len(keys), end):
             tokens = array("I", self.tokens[block * block_size : (block + 1) * block_size])
             tiles = (digest(t.key, t.offset, t.rows) for t in self._tiles_by_block.get(block, ()))
             keys.append(digest(keys[-1] if keys else digest(self._salt), tokens.tobytes(), *tiles))
-        return keys[:count]
+        return keys[first:end]

@@ -18,7 +18,7 @@ from tilewire.turns import turn_of
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
 from tilewire_decoder.scheduling.request import PENDING, Request
-from tilewire_decoder.scheduling.step import Chunk, Step
+from tilewire_decoder.scheduling.step import Chunk, Step, inlays_of
 
 _TURN = attrgetter("turn")
 _SOLO_STEPS = 4  # in a row, before the other requests get one
@@ -78,9 +78,12 @@ class Scheduler:
         active = [
             request for request in self._running if request.runnable and not request.probation
         ]
+        before = len(active)
         self._admit(active)
         while self._reserve_room():
             self._admit(active)
+        if len(active) > before:
+            active.sort(key=_TURN)
 
         suspect = next((r for r in self._running if r.probation and r.runnable), None)
         if suspect and (self._solo_steps < _SOLO_STEPS or not active):
@@ -89,11 +92,10 @@ class Scheduler:
             self._solo_steps = 0
 
         # Decodes go first, so that a long prompt never stalls answers under way.
-        active.sort(key=_TURN)
         chunks: list[Chunk] = []
         prompts, most = [], min(self._max_sequences, self._max_tokens)
         for request in active:
-            if request.uncomputed > 1:
+            if len(request.tokens) - request.computed > 1:
                 prompts.append(request)
             elif len(chunks) < most:
                 chunks.append(self._advance(request, 1))
@@ -109,31 +111,36 @@ class Scheduler:
         """`tokens` has an entry for each chunk: its sampled token, if it samples."""
         outputs, size = [], self.pool.block_size
         for chunk, token in zip(step, tokens, strict=True):
-            request = chunk.request
+            request, end = chunk.request, chunk.end
             if request.has_left:
                 continue
             # With other blocks, it has been preempted since.
-            if chunk.start // size < chunk.end // size and chunk.blocks is request.blocks:
+            if chunk.start // size < end // size and chunk.blocks is request.blocks:
                 self._publish(chunk)
             if token is None:
                 continue
-            request.tokens[chunk.end : chunk.end + 1] = [token]
+            if at_length := end + 1 >= request.final_length:
+                request.tokens.append(token)
+            else:
+                request.tokens[end] = token
             if request.probation:
                 request.probation -= 1
-            stopped, at_length = token in request.sampling.stop_token_ids, chunk.is_last
+            stopped = token in request.stop_token_ids
             outputs.append(Output(request, token, stopped, at_length))
             if stopped or at_length:
                 self.remove(request)
         return outputs
 
     def _advance(self, request: Request, tokens: int) -> Chunk:
-        chunk = Chunk.of(request, tokens)
-        request.computed = chunk.end
-        if chunk.inlays:
+        start = request.computed
+        end = request.computed = start + tokens
+        inlays = inlays_of(request, start, end) if request.consumed < request.reserved else ()
+        if inlays:
             self.buffer.follow(request)
-        if chunk.samples and not chunk.is_last:
+        samples = end == len(request.tokens)
+        if samples and end + 1 < request.final_length:
             request.tokens.append(PENDING)
-        return chunk
+        return Chunk(request, start, end, request.blocks, inlays, samples)
 
     def _grow_running(self) -> None:
         size = self.pool.block_size
@@ -224,7 +231,7 @@ class Scheduler:
         """Moves a queued request to the end of what is cached now, short of its last token."""
         size = self.pool.block_size
         blocks = self.pool.cached_prefix(
-            request.block_keys((len(request.tokens) - 1) // size, size)
+            request.block_keys(0, (len(request.tokens) - 1) // size, size)
         )
         request.computed = len(blocks) * size
         self.buffer.follow(request)
@@ -232,9 +239,10 @@ class Scheduler:
 
     def _publish(self, chunk: Chunk) -> None:
         size = self.pool.block_size
-        keys = chunk.request.block_keys(chunk.end // size, size)
-        for index in range(chunk.start // size, len(keys)):
-            self.pool.publish(chunk.blocks[index], keys[index])
+        first = chunk.start // size
+        keys = chunk.request.block_keys(first, chunk.end // size, size)
+        for index, key in enumerate(keys, first):
+            self.pool.publish(chunk.blocks[index], key)
 
     def _release(self, request: Request) -> None:
         self.pool.release(request.blocks)

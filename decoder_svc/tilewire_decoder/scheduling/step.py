@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from tilewire_decoder.scheduling.request import Request
 
@@ -31,25 +31,16 @@ class Chunk:
     inlays: Sequence[Inlay]
     samples: bool  # it ends at the last known token
 
-    @property
-    def is_last(self) -> bool:
-        """Whether the token that it samples is the last that max_tokens allows."""
-        return self.end + 1 >= self.request.prompt_length + self.request.sampling.max_tokens
 
-    @classmethod
-    def of(cls, request: Request, count: int) -> Self:
-        start, end = request.computed, request.computed + count
-        samples = end == len(request.tokens)
-        if request.consumed == request.reserved:
-            return cls(request, start, end, request.blocks, (), samples)
-        inlays = []
-        for index in range(request.consumed, request.reserved):
-            tile = request.tiles[index]
-            if tile.offset >= end:
-                break
-            low, high = max(start, tile.offset), min(end, tile.end)
-            inlays.append(Inlay(low - start, request.arrived[index], low - tile.offset, high - low))
-        return cls(request, start, end, request.blocks, inlays, samples)
+def inlays_of(request: Request, start: int, end: int) -> list[Inlay]:
+    inlays = []
+    for index in range(request.consumed, request.reserved):
+        tile = request.tiles[index]
+        if tile.offset >= end:
+            break
+        low, high = max(start, tile.offset), min(end, tile.end)
+        inlays.append(Inlay(low - start, request.arrived[index], low - tile.offset, high - low))
+    return inlays
 
 
 Step = Sequence[Chunk]

@@ -78,7 +78,7 @@ class Encoders:
                 if not isinstance(message, Embeddings):
                     raise _mismatch(f"sent {received} rows for {expected} placeholders")
                 received += message.header.rows
-                embeddings = await asyncio.to_thread(self._receive, message, tile)
+                embeddings = await self._place(self._check(message, tile))
                 # Before the last tile is let go, or the answer could outrun this check.
                 if tile is tiles[-1] and isinstance(extra := await call.read(), Embeddings):
                     raise _mismatch(
@@ -86,11 +86,13 @@ class Encoders:
                     )
                 yield embeddings
 
-    def _receive(self, message: Embeddings, tile: Tile) -> Tensor:
-        rows, kernels = self._check(message, tile), self._kernels
+    async def _place(self, rows: Tensor) -> Tensor:
+        kernels = self._kernels
         if kernels.device.type == "cpu":
             return rows
-        return kernels.transfers.upload_aside(rows.to(kernels.dtype))
+        return await asyncio.to_thread(
+            lambda: kernels.transfers.upload_aside(rows.to(kernels.dtype))
+        )
 
     def _check(self, embeddings: Embeddings, tile: Tile) -> Tensor:
         name, message, data = f"tile {tile.index + 1}", embeddings.header, embeddings.data

@@ -74,12 +74,10 @@ class NativeLibrary:
 def runnable_libraries() -> list[NativeLibrary]:
     """Fastest first. Empty after an install without a compiler."""
     names = [*_BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))]
-    if (
-        "avx512" in names
-        and torch.cpu._is_avx512_bf16_supported()
-        and torch.cpu._is_vnni_supported()
-    ):
-        names.insert(0, _DOT_PRODUCTS)
+    if "avx512" in names and torch.cpu._is_vnni_supported():
+        names.insert(0, "avx512_vnni")
+        if torch.cpu._is_avx512_bf16_supported():
+            names.insert(0, _DOT_PRODUCTS)
     specs = {name: find_spec(f"{__package__}._{name}") for name in names}
     return [NativeLibrary(name, s.origin) for name, s in specs.items() if s and s.origin]
 

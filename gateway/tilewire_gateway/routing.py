@@ -151,5 +151,5 @@ def _none_ready(fleet: Fleet) -> RequestError:
     return RequestError(
         Reason.UNAVAILABLE,
         f"no {fleet.tier} is ready ({'; '.join(causes[:_PROBLEMS_SHOWN]) or nothing}); "
-        "start one, or try again",
+        "try again if one is still loading, or else start one",
     )

@@ -87,6 +87,8 @@ async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None])
 
             def announce() -> None:
                 logger.info("ready: HTTP on %s://%s, gRPC on %s", scheme, http, rpc)
+                if settings.encoder and router.problem(has_images=True):
+                    logger.info("no encoder is ready yet, so only text is answered at once")
                 on_ready(http, rpc)
 
             await entrance.calls.serve_until_stopped(

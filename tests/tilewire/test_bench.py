@@ -4,8 +4,10 @@ import asyncio
 import json
 import os
 import random
+import signal
 import socket
 import sys
+from functools import partial
 from itertools import pairwise
 
 import grpc
@@ -16,7 +18,7 @@ from aiohttp.test_utils import TestServer as LoopbackServer
 from PIL import Image
 
 from tests.support.chats import PHOTOS, ROCKET, opened
-from tests.support.processes import tilewire
+from tests.support.processes import started, tilewire
 from tilewire.bench.grpc_door import open_grpc
 from tilewire.bench.http_door import open_http
 from tilewire.bench.load import closed_loop, poisson
@@ -82,6 +84,24 @@ def test_failed_requests_are_counted_with_their_cause(service, tmp_path):
     assert message in result.stderr
 
 
+def test_ctrl_c_keeps_the_loads_that_ended(service, tmp_path):
+    path = tmp_path / "report.json"
+    flags = f"--server={service.url}", f"--output-json={path}", "--request-rate=1e-6"
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with started("bench", *SHORT, "--concurrency=2", *flags, preexec_fn=heed) as run:
+        run.logged("1e-06 requests/s")
+        run.popen.send_signal(signal.SIGINT)
+        assert run.popen.wait(60) == 130
+    assert [load["load"] for load in json.loads(path.read_text())["loads"]] == ["2 clients"]
+
+
+@pytest.mark.parametrize("command", [["status"], ["bench", "--server"]])
+def test_the_grpc_port_is_told_from_the_http_one(service, command):
+    result = tilewire(*command, f"http://{service.address}")
+    assert (result.returncode, result.stderr.strip().isprintable()) == (1, True)
+    assert "does not speak HTTP/1" in result.stderr
+
+
 @pytest.mark.parametrize("scheme", ["http://", ""])
 def test_an_absent_server_is_named(scheme):
     with socket.socket() as unused:
@@ -103,6 +123,7 @@ def test_an_absent_server_is_named(scheme):
         (["--plot=plot.png"], "needs matplotlib"),
         (["--output-json=absent/report.json"], "cannot write"),
         ([f"--image={__file__}"], "give a JPEG"),
+        ([f"--image={PHOTOS}/rocket.jpg", "--image-size=none"], "is unused"),
         (["--server=127.0.0.1:1", '--extra-body={"n": 1}'], "is for HTTP"),
     ],
 )

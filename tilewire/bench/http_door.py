@@ -72,6 +72,10 @@ class HttpDoor:
         except TimeoutError:
             seconds = self._target.timeout
             raise BenchError(f"no whole answer within {seconds:g} s; raise --timeout") from None
+        except aiohttp.ClientResponseError:  # it would quote the bytes that came
+            raise BenchError(
+                f"{url} does not speak HTTP/1; for gRPC, give --server without http://"
+            ) from None
         except aiohttp.ClientError as error:
             raise BenchError(f"{url} failed ({error}); check --server and its log") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:

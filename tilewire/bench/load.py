@@ -3,28 +3,36 @@
 import asyncio
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from tilewire.bench.trace import BenchError, Door, Send, Trace
 from tilewire.bench.workload import Question
 
+OnEnd = Callable[[], None] | None  # called as each request ends
 
-async def closed_loop(door: Door, questions: Sequence[Question], clients: int) -> list[Trace]:
+
+async def closed_loop(
+    door: Door, questions: Sequence[Question], clients: int, on_end: OnEnd = None
+) -> list[Trace]:
     """Each client asks its next question when its last is answered."""
     waiting = iter([(door.prepare(question), question) for question in questions])
     traces = []
 
     async def client() -> None:
         for send, question in waiting:
-            traces.append(await _timed(send, question, time.perf_counter()))
+            traces.append(await _timed(send, question, time.perf_counter(), on_end))
 
     await asyncio.gather(*(client() for _ in range(clients)))
     return sorted(traces, key=lambda trace: trace.start)
 
 
 async def poisson(
-    door: Door, questions: Sequence[Question], rate: float, chance: random.Random
+    door: Door,
+    questions: Sequence[Question],
+    rate: float,
+    chance: random.Random,
+    on_end: OnEnd = None,
 ) -> list[Trace]:
     """A request's clock starts when it is due, so a client that falls behind hides no delay."""
     sends = [door.prepare(question) for question in questions]
@@ -34,15 +42,17 @@ async def poisson(
         tasks = []
         for send, question, due in zip(sends, questions, dues, strict=True):
             await asyncio.sleep(due - time.perf_counter())
-            tasks.append(group.create_task(_timed(send, question, due)))
+            tasks.append(group.create_task(_timed(send, question, due, on_end)))
     return [task.result() for task in tasks]
 
 
-async def _timed(send: Send, question: Question, start: float) -> Trace:
+async def _timed(send: Send, question: Question, start: float, on_end: OnEnd) -> Trace:
     trace = Trace(start, has_image=question.image is not None)
     try:
         await send(trace)
     except BenchError as error:
         trace.error = str(error)
     trace.end = time.perf_counter()
+    if on_end:
+        on_end()
     return trace

@@ -3,10 +3,14 @@
 import json
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import click
 
 from tilewire.bench.grpc_door import open_grpc
 from tilewire.bench.http_door import open_http
@@ -33,15 +37,19 @@ class Session:
         door: Door
         async with (open_http if self.target.is_http else open_grpc)(self.target) as door:
             self.model = door.model
-            for trace in await closed_loop(door, self.workload.questions(warmups, chance), 1):
-                if trace.error:
-                    raise BenchError(f"the warm-up failed: {trace.error}")
-            for count in clients:
-                traces = await closed_loop(door, self.workload.questions(requests, chance), count)
-                self._record(f"{count} client{'s' * (count > 1)}", traces)
+            questions = partial(self.workload.questions, chance=chance)
+            with _counter("warm-up", warmups) as count:
+                traces = await closed_loop(door, questions(warmups), 1, count)
+            if error := next((trace.error for trace in traces if trace.error), None):
+                raise BenchError(f"the warm-up failed: {error}")
+            for number in clients:
+                with _counter(load := f"{number} client{'s' * (number > 1)}", requests) as count:
+                    traces = await closed_loop(door, questions(requests), number, count)
+                self._record(load, traces)
             for rate in rates:
-                questions = self.workload.questions(requests, chance)
-                self._record(f"{rate:g} requests/s", await poisson(door, questions, rate, chance))
+                with _counter(load := f"{rate:g} requests/s", requests) as count:
+                    traces = await poisson(door, questions(requests), rate, chance, count)
+                self._record(load, traces)
 
     def _record(self, load: str, traces: list[Trace]) -> None:
         summary = Summary.of(load, traces, self.goal)
@@ -62,6 +70,12 @@ class Session:
             ],
         }
         path.write_text(json.dumps(report, indent=1) + "\n")
+
+
+@contextmanager
+def _counter(load: str, requests: int) -> Iterator[Callable[[], None]]:
+    with click.progressbar(length=requests, label=load, show_pos=True, file=sys.stderr) as bar:
+        yield partial(bar.update, 1)
 
 
 def _request(trace: Trace, origin: float) -> dict[str, Any]:

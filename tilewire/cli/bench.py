@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from tilewire.bench.session import Session
 
-_SOME_FAILED = 3
+_SOME_FAILED, _INTERRUPTED = 3, 130
 _COUNT, _POSITIVE = click.IntRange(1), click.FloatRange(0, 1e9, min_open=True)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _PLOT_ENDINGS = (".png", ".svg", ".pdf")
@@ -111,10 +111,15 @@ def _bench(output_json: Path | None, plot: Path | None, **values: Any) -> None:
     if any(map(math.isnan, rates)):
         raise click.BadParameter("it must be a number", param_hint="--request-rate")
     clients = values["concurrency"] or (() if rates else (1,))
+    interrupted = False
     try:
         asyncio.run(session.run(clients, rates, values["num_prompts"], values["num_warmups"]))
     except BenchError as error:
         sys.exit(f"tilewire: error: {error}")
+    except KeyboardInterrupt:
+        interrupted = True
+        if not session.runs:
+            sys.exit(_INTERRUPTED)
 
     summaries = [summary for summary, _ in session.runs]
     click.echo(summary_table(summaries))
@@ -124,6 +129,8 @@ def _bench(output_json: Path | None, plot: Path | None, **values: Any) -> None:
         from tilewire.bench.plot import plot as draw
 
         draw(plot, session.model, session.runs, session.goal)
+    if interrupted:
+        sys.exit(_INTERRUPTED)
     if any(summary.errors for summary in summaries):
         sys.exit(_SOME_FAILED)
 
@@ -151,6 +158,8 @@ def _session(values: dict[str, Any]) -> "Session":
     target = Target(**{name: values[name] for name in names}, extra_body=values["extra_body"] or {})
     if target.extra_body and not target.is_http:
         raise click.UsageError("--extra-body is for HTTP; leave it out, or give --server a URL")
+    if values["image"] and not any(size for size, _ in values["image_size"]):
+        raise click.UsageError("--image is unused with only --image-size none; leave one out")
     photos = [_photo(path) for path in values["image"]]
     workload = Workload(
         values["prompt"], values["max_tokens"], values["image_size"], photos, values["repeat_share"]

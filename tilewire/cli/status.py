@@ -32,9 +32,9 @@ _SECONDS = 10
     help="How to print it.",
 )
 def status(url: str, api_key: tuple[str, ...], tls_ca_file: Path | None, format: str) -> None:
-    """Show each replica's state and load, as the gateway at URL sees them.
+    """Show each replica's state and load.
 
-    The exit status is 1 unless a request could be served.
+    URL is a gateway's. The exit status is 1 unless a request could be served.
     """
     report = _ask(url if "://" in url else f"http://{url}", api_key, tls_ca_file)
     print(json.dumps(report, indent=2) if format == "json" else _table(report))
@@ -52,9 +52,14 @@ def _ask(url: str, keys: tuple[str, ...], ca_file: Path | None) -> Any:
         if not (isinstance(report, dict) and "replicas" in report):
             raise ValueError("it is not a Tilewire gateway")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        message = f"{url} gave no status ({error!s:.200}); {_remedy(error)}"
-        raise click.ClickException(message) from None
+        # It would quote the bytes that came.
+        cause = "it does not speak HTTP/1" if _is_not_http(error) else f"{error!s:.200}"
+        sys.exit(f"tilewire: error: {url} gave no status ({cause}); {_remedy(error)}")
     return report
+
+
+def _is_not_http(error: Exception) -> bool:
+    return type(error) in (http.client.BadStatusLine, http.client.UnknownProtocol)
 
 
 def _remedy(error: Exception) -> str:
@@ -64,7 +69,10 @@ def _remedy(error: Exception) -> str:
     is_untrusted = isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
     if is_untrusted or isinstance(error, ssl.SSLError):
         return "give its authority's PEM file as --tls-ca-file, and use a name in its certificate"
-    return "check that it is a gateway's --port, and use https:// just if it has --ssl-certfile"
+    return (
+        "check that a gateway runs there, that this is its --port and not its --grpc-port, "
+        "and that the URL has https:// exactly when the gateway has --ssl-certfile"
+    )
 
 
 def _table(report: dict[str, Any]) -> str:

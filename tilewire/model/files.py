@@ -30,8 +30,8 @@ def locate(model: str, *, weights: bool) -> Path:
         )
     except Exception as error:  # the hub's errors share no base class with its HTTP client's
         raise StartupError(
-            f"{model} is not a folder, and could not be downloaded from the hub: {error}\n"
-            "Check the name and the network; a gated model also needs HF_TOKEN."
+            f"{model} is not a folder, and could not be downloaded from the hub; check the name "
+            f"and the network, and set HF_TOKEN for a gated model. The hub's client says:\n{error}"
         ) from error
 
 

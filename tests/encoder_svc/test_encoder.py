@@ -11,6 +11,7 @@ from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1.encoder_pb2 import PullResponse, StageRequest
 from tilewire.model.opening import open_model
 from tilewire.serving.worker import Stopwatch
+from tilewire.tiles import tile_key
 from tilewire_encoder.batcher import Batcher
 from tilewire_encoder.budget import Budget
 from tilewire_encoder.cache import TileCache
@@ -124,8 +125,9 @@ async def test_the_cache_keeps_the_recently_used_within_its_bytes(tiny):
         for tile in [0, 1, 2, 0, 3, 0, 1]:
             await r.pull(b"cat", range(tile, tile + 1))
             counts.append(r.batcher.encoded_tiles)
-        assert counts == [1, 2, 3, 3, 4, 4, 5]
-        assert 2 * TILE_BYTES < r.cache.used_bytes <= 3 * TILE_BYTES
+        kept = sum(len(r.cache.get(tile_key(b"cat", tile))) for tile in (0, 1, 3))
+        assert (counts, r.cache.used_bytes) == ([1, 2, 3, 3, 4, 4, 5], kept)
+        assert kept <= 3 * TILE_BYTES
 
 
 @pytest.mark.parametrize(

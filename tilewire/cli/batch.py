@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -13,34 +12,28 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from tilewire.cli.flags import TRUST_REMOTE_CODE, flag
-from tilewire.cli.process import run_process
+from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, option
+from tilewire.cli.process import INTERRUPTED, run_process
 from tilewire.cli.supervisor import supervise
 from tilewire.errors import StartupError, stopping_the_start
 
 _SOME_FAILED = 3
-_INTERRUPTED = 128 + signal.SIGINT
 _PRIVATE = {"host": "127.0.0.1", "port": 0, "grpc_port": 0}
 _SHARED_FLAGS = ["max_tokens", "max_dynamic_patch", "log_level"]
 _FILE = partial(click.Path, dir_okay=False, path_type=Path)
 
 
-def _option(name: str, text: str, **settings: Any) -> click.Option:
-    variable = f"TILEWIRE_{name.upper().replace('-', '_')}"
-    return click.Option([f"--{name}"], help=text, envvar=[variable], show_default=True, **settings)
-
-
 _OPTIONS = [
-    _option("output", "The JSONL file to write or resume.", type=_FILE(), required=True),
-    _option("model", "Start the tiers for this model.", metavar="MODEL"),
-    _option("server", "Use the server at this gRPC address.", metavar="HOST:PORT"),
-    _option("tls", "Reach --server over TLS, trusting the system's roots.", is_flag=True),
-    _option("tls-ca-file", "The same, trusting this CA file.", type=_FILE(exists=True)),
-    _option("prompt", "For inputs that have none of their own.", default="Describe this image."),
-    _option("temperature", "0 is greedy.", type=click.FloatRange(0), default=0.0),
-    _option("json-schema", "A JSON Schema that each answer must fit.", type=_FILE(exists=True)),
-    _option("concurrency", "The most requests at once.", type=click.IntRange(1), default=512),
-    _option(
+    option("output", "The JSONL file to write or resume.", type=_FILE(), required=True),
+    option("model", "Start the tiers for this model.", metavar="MODEL"),
+    option("server", "Use the server at this gRPC address.", metavar="HOST:PORT"),
+    option("tls", "Reach --server over TLS, trusting the system's roots.", is_flag=True),
+    option("tls-ca-file", "The same, trusting this CA file.", type=_FILE(exists=True)),
+    option("prompt", "For inputs that have none of their own.", default="Describe this image."),
+    option("temperature", "0 is greedy.", type=click.FloatRange(0), default=0.0),
+    option("json-schema", "A JSON Schema that each answer must fit.", type=_FILE(exists=True)),
+    option("concurrency", "The most requests at once.", type=click.IntRange(1), default=512),
+    option(
         "server-timeout",
         "Seconds to wait for a server that has gone away.",
         type=click.FloatRange(0, 86400),
@@ -84,7 +77,7 @@ def _batch(engine_flags: list[str], /, source: Path, output: Path, **values: Any
     except StartupError as error:
         sys.exit(f"tilewire: error: {error}")
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        sys.exit(INTERRUPTED)
 
     async def run(address: str) -> None:
         key = next(iter(values.get("api_key") or ()), None)
@@ -98,7 +91,7 @@ def _batch(engine_flags: list[str], /, source: Path, output: Path, **values: Any
         if job.has_failures:
             os._exit(_SOME_FAILED)
 
-    run_process("tilewire", main(), values["log_level"], status_if_stopped=_INTERRUPTED)
+    run_process("tilewire", main(), values["log_level"], status_if_stopped=INTERRUPTED)
 
 
 def _model_or_server(engine_flags: list[str], values: dict[str, Any]) -> tuple[str, str]:

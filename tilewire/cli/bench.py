@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tilewire.cli.flags import flag
+from tilewire.cli.flags import flag, option
+from tilewire.cli.process import INTERRUPTED
 from tilewire.tiles import Size
 
 if TYPE_CHECKING:
@@ -21,16 +22,11 @@ if TYPE_CHECKING:
 
     from tilewire.bench.session import Session
 
-_SOME_FAILED, _INTERRUPTED = 3, 130
+_SOME_FAILED = 3
 _COUNT, _POSITIVE = click.IntRange(1), click.FloatRange(0, 1e9, min_open=True)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _PLOT_ENDINGS = (".png", ".svg", ".pdf")
 _MAX_SIDE = 16384
-
-
-def _option(name: str, text: str, **settings: Any) -> click.Option:
-    variable = f"TILEWIRE_{name.split('/')[0].upper().replace('-', '_')}"
-    return click.Option([f"--{name}"], help=text, envvar=[variable], show_default=True, **settings)
 
 
 def _weighted_size(text: str) -> tuple[Size | None, float]:
@@ -50,32 +46,32 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 _OPTIONS = [
-    _option(
+    option(
         "server",
         "The URL of an OpenAI-compatible server, or HOST:PORT for Tilewire's gRPC.",
         default="http://127.0.0.1:8000",
         metavar="ADDRESS",
     ),
-    _option("model", "The name to ask for. By default, the server's first.", metavar="NAME"),
-    _option("api-key", "Sent as a bearer token.", metavar="KEY"),
-    _option(
+    option("model", "The name to ask for. By default, the server's first.", metavar="NAME"),
+    option("api-key", "Sent as a bearer token.", metavar="KEY"),
+    option(
         "concurrency",
         "A load of this many clients in a closed loop. Repeat it for each. By default, 1.",
         type=_COUNT,
         multiple=True,
     ),
-    _option(
+    option(
         "request-rate",
         "A load of Poisson arrivals, this many a second. Repeat it for each.",
         type=_POSITIVE,
         multiple=True,
     ),
-    _option("num-prompts", "Requests in each load.", type=_COUNT, default=16),
-    _option("num-warmups", "Untimed requests before all.", type=click.IntRange(0), default=1),
-    _option("prompt", "The text, after a number that differs.", default="Describe this image."),
-    _option("max-tokens", "The length of each answer.", type=_COUNT, default=64),
-    _option("ignore-eos/--no-ignore-eos", "Ask for answers of that full length.", default=True),
-    _option(
+    option("num-prompts", "Requests in each load.", type=_COUNT, default=16),
+    option("num-warmups", "Untimed requests before all.", type=click.IntRange(0), default=1),
+    option("prompt", "The text, after a number that differs.", default="Describe this image."),
+    option("max-tokens", "The length of each answer.", type=_COUNT, default=64),
+    option("ignore-eos/--no-ignore-eos", "Ask for answers of that full length.", default=True),
+    option(
         "image-size",
         "A size in the mix, or none for only text. Repeat it for each.",
         type=_weighted_size,
@@ -84,20 +80,20 @@ _OPTIONS = [
         metavar="WxH[:WEIGHT]",
     ),
     flag("image", help="A photo to make the images from, in place of noise. Repeat it for each."),
-    _option(
+    option(
         "repeat-share",
         "The share of images that repeat an earlier one. The rest are fresh.",
         type=click.FloatRange(0, 1),
         default=0.0,
     ),
     flag("max_dynamic_patch", help="The most tiles in an image's grid. By default, the server's."),
-    _option("goal-first-token-ms", "For goodput: the latest first token.", type=_POSITIVE),
-    _option("goal-per-token-ms", "For goodput: the slowest mean of the rest.", type=_POSITIVE),
-    _option("extra-body", "More fields for HTTP requests.", type=_json_object, metavar="JSON"),
-    _option("timeout", "Seconds that one request may take.", type=_POSITIVE, default=1800),
-    _option("seed", "The same again sends the same requests. By default, random.", type=int),
-    _option("output-json", "A file for the figures and every request's times.", type=_OUTPUT),
-    _option("plot", "A PNG, SVG or PDF file to draw. It needs matplotlib.", type=_OUTPUT),
+    option("goal-first-token-ms", "For goodput: the latest first token.", type=_POSITIVE),
+    option("goal-per-token-ms", "For goodput: the slowest mean of the rest.", type=_POSITIVE),
+    option("extra-body", "More fields for HTTP requests.", type=_json_object, metavar="JSON"),
+    option("timeout", "Seconds that one request may take.", type=_POSITIVE, default=1800),
+    option("seed", "The same again sends the same requests. By default, random.", type=int),
+    option("output-json", "A file for the figures and every request's times.", type=_OUTPUT),
+    option("plot", "A PNG, SVG or PDF file to draw. It needs matplotlib.", type=_OUTPUT),
 ]
 
 
@@ -119,7 +115,7 @@ def _bench(output_json: Path | None, plot: Path | None, **values: Any) -> None:
     except KeyboardInterrupt:
         interrupted = True
         if not session.runs:
-            sys.exit(_INTERRUPTED)
+            sys.exit(INTERRUPTED)
 
     summaries = [summary for summary, _ in session.runs]
     click.echo(summary_table(summaries))
@@ -130,7 +126,7 @@ def _bench(output_json: Path | None, plot: Path | None, **values: Any) -> None:
 
         draw(plot, session.model, session.runs, session.goal)
     if interrupted:
-        sys.exit(_INTERRUPTED)
+        sys.exit(INTERRUPTED)
     if any(summary.errors for summary in summaries):
         sys.exit(_SOME_FAILED)
 

@@ -258,6 +258,12 @@ def flag(name: str, **overrides: Any) -> click.Option:
     return click.Option([_spelling(name), *_SHORT_NAMES.get(name, [])], **settings | overrides)
 
 
+def option(name: str, text: str, **settings: Any) -> click.Option:
+    """A flag that only one command has, with its variable."""
+    variable = f"TILEWIRE_{name.split('/')[0].upper().replace('-', '_')}"
+    return click.Option([f"--{name}"], help=text, envvar=[variable], show_default=True, **settings)
+
+
 def flag_names(*settings: type) -> list[str]:
     names = (field.name for kind in settings for field in fields(kind))
     return [name for name in dict.fromkeys(names) if name in _FLAGS]

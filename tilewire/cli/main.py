@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from tilewire.cli.bench import bench
 from tilewire.cli.check import check as check_model
 from tilewire.cli.flags import LOG_FLAGS, TRUST_REMOTE_CODE, flag, flag_names
 from tilewire.cli.plan import plan
-from tilewire.cli.process import run_process
+from tilewire.cli.process import INTERRUPTED, run_process
 from tilewire.cli.status import status
 from tilewire.cli.supervisor import supervise
 from tilewire.cli.tiers import REPORT_ADDRESSES, SUPERVISED, TIERS
@@ -89,7 +88,7 @@ def run(**values: Any) -> None:
     from tilewire.cli import run as one_answer  # here, to keep the client out of the tiers
 
     answer = one_answer.run(**values)
-    run_process("tilewire", answer, values["log_level"], status_if_stopped=128 + signal.SIGINT)
+    run_process("tilewire", answer, values["log_level"], status_if_stopped=INTERRUPTED)
 
 
 @main.command(

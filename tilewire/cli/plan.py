@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tilewire.cli.flags import flag
+from tilewire.cli.flags import flag, option
 from tilewire.errors import StartupError
 from tilewire.planning.hardware import GPUS
 from tilewire.planning.question import MEASURED_PROMPT, PlanError, Question
@@ -32,41 +32,40 @@ def _size(text: str) -> Size:
     return int(match[1]), int(match[2])
 
 
-def _option(name: str, kind: Any, text: str, **settings: Any) -> click.Option:
-    variable = f"TILEWIRE_{name.upper().replace('-', '_')}"
-    return click.Option(
-        [f"--{name}"], type=kind, help=text, envvar=[variable], show_default=True, **settings
-    )
-
-
 _POSITIVE, _COUNT = _Number(1e-3, 1e7), click.IntRange(1, 10**7)
 _GPU = click.Choice([*GPUS, "cpu"], case_sensitive=False)
 _OPTIONS = [
-    _option("gpu", _GPU, "The decoders' card. cpu needs all three measured rates.", required=True),
-    _option("encoder-gpu", _GPU, "The encoders' card. By default, the same."),
-    _option("request-rate", _POSITIVE, "Requests a second.", required=True),
-    _option("images", click.IntRange(0, 10**4), "In each request.", default=1),
-    _option("image-size", _size, "In pixels.", default="1024x768", metavar="WxH"),
+    option(
+        "gpu", "The decoders' card. cpu needs all three measured rates.", type=_GPU, required=True
+    ),
+    option("encoder-gpu", "The encoders' card. By default, the same.", type=_GPU),
+    option("request-rate", "Requests a second.", type=_POSITIVE, required=True),
+    option("images", "In each request.", type=click.IntRange(0, 10**4), default=1),
+    option("image-size", "In pixels.", type=_size, default="1024x768", metavar="WxH"),
     flag("max_dynamic_patch"),
-    _option("text-tokens", _COUNT, "A prompt's tokens beside the images'.", default=100),
-    _option("output-tokens", _COUNT, "An answer's length.", default=256),
-    _option("goal-first-token-ms", _POSITIVE, "The most for the mean time to the first token."),
-    _option("goal-per-token-ms", _POSITIVE, "The most for the mean time between tokens."),
-    _option("utilization", _Number(0.01, 0.99), "How busy a tier may be.", default=0.8),
+    option("text-tokens", "A prompt's tokens beside the images'.", type=_COUNT, default=100),
+    option("output-tokens", "An answer's length.", type=_COUNT, default=256),
+    option("goal-first-token-ms", "The most for the mean time to the first token.", type=_POSITIVE),
+    option("goal-per-token-ms", "The most for the mean time between tokens.", type=_POSITIVE),
+    option("utilization", "How busy a tier may be.", type=_Number(0.01, 0.99), default=0.8),
     flag("tensor_parallel_size", default=None, help="By default, the size that needs fewest GPUs."),
     *map(flag, ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes")),
-    _option("gpus-per-node", _COUNT, "A larger decoder spans nodes.", default=8),
-    _option("network-gbps", _POSITIVE, "What one replica can send or receive.", default=10.0),
-    _option("tiles-per-second", _POSITIVE, "Measured, of one encoder."),
-    _option(
+    option("gpus-per-node", "A larger decoder spans nodes.", type=_COUNT, default=8),
+    option("network-gbps", "What one replica can send or receive.", type=_POSITIVE, default=10.0),
+    option("tiles-per-second", "Measured, of one encoder.", type=_POSITIVE),
+    option(
         "prefill-tokens-per-second",
-        _POSITIVE,
         f"Measured, of one decoder at --tp, on prompts of {MEASURED_PROMPT:,} tokens.",
+        type=_POSITIVE,
     ),
-    _option(
-        "decode-tokens-per-second", _POSITIVE, "Measured, of a lone answer to a short prompt there."
+    option(
+        "decode-tokens-per-second",
+        "Measured, of a lone answer to a short prompt there.",
+        type=_POSITIVE,
     ),
-    _option("output-values", click.Path(dir_okay=False, path_type=Path), "A file for Helm values."),
+    option(
+        "output-values", "A file for Helm values.", type=click.Path(dir_okay=False, path_type=Path)
+    ),
 ]
 
 

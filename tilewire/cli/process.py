@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from tilewire.cli.logs import start_logging
 from tilewire.errors import RequestError, StartupError
 
+INTERRUPTED = 128 + signal.SIGINT  # the exit status after Ctrl-C
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 

@@ -95,7 +95,7 @@ class Scheduler:
         chunks: list[Chunk] = []
         prompts, most = [], min(self._max_sequences, self._max_tokens)
         for request in active:
-            if len(request.tokens) - request.computed > 1:
+            if len(request.tokens) - request.computed > 1:  # `uncomputed`, without the call
                 prompts.append(request)
             elif len(chunks) < most:
                 chunks.append(self._advance(request, 1))
@@ -119,6 +119,7 @@ class Scheduler:
                 self._publish(chunk)
             if token is None:
                 continue
+            # No slice does both, since it would build a list for every token.
             if at_length := end + 1 >= request.final_length:
                 request.tokens.append(token)
             else:

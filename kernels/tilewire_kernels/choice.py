@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import torch
 
 from tilewire_kernels.native.kernels import NativeKernels
-from tilewire_kernels.native.library import runnable_libraries
+from tilewire_kernels.native.library import NativeLibrary, runnable_libraries
 from tilewire_kernels.onednn import OneDnnKernels, can_prepack, has_bfloat16_instructions
 from tilewire_kernels.reference import Kernels
 
@@ -51,9 +51,14 @@ def choose_kernels(
 ) -> Kernels:
     """The fastest kernels for the device, by default the CPU. `dtype_name` may be "auto"."""
     device = device or torch.device("cpu")
-    dtype: torch.dtype = _best_dtype(device) if dtype_name == "auto" else getattr(torch, dtype_name)
-    if quantization:
-        return _int8_kernels(dtype, device, attention)
+    if dtype_name == "auto":
+        dtype_name = _best_dtype(device, attention)
+    int16 = dtype_name == "int16"  # only the products: what lies between them is float32
+    dtype: torch.dtype = torch.float32 if int16 else getattr(torch, dtype_name)
+    if quantization or int16:
+        flag = "--quantization int8" if quantization else "--dtype int16"
+        library = _library_for(flag, dtype, device, attention)
+        return NativeKernels(dtype, library, int8=bool(quantization), int16=int16)
     if device.type == "cuda":
         return _gpu_kernels(dtype, device, attention, disabled)
     if attention == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
@@ -75,7 +80,9 @@ def choose_kernels(
     return OneDnnKernels(dtype) if can_prepack(dtype) else Kernels(dtype)
 
 
-def _int8_kernels(dtype: torch.dtype, device: torch.device, attention: str) -> Kernels:
+def _library_for(
+    flag: str, dtype: torch.dtype, device: torch.device, attention: str
+) -> NativeLibrary:
     if device.type != "cpu":
         problem, remedy = f"runs only on CPUs, but the device is {device}", "use --device cpu"
     elif dtype == torch.float16:
@@ -84,19 +91,21 @@ def _int8_kernels(dtype: torch.dtype, device: torch.device, attention: str) -> K
         problem = f"needs the native kernels, which --attention-backend {attention} replaces"
         remedy = "use --attention-backend auto"
     elif libraries := runnable_libraries():
-        return NativeKernels(dtype, libraries[0], int8=True)
+        return libraries[0]
     else:
         problem = "needs the native kernels, which are not built"
         remedy = "reinstall tilewire where a C++ compiler with OpenMP is available"
-    raise UnavailableError(f"--quantization int8 {problem}; leave it out, or {remedy}")
+    raise UnavailableError(f"{flag} {problem}; leave it out, or {remedy}")
 
 
-def _best_dtype(device: torch.device) -> torch.dtype:
+def _best_dtype(device: torch.device, attention: str) -> str:
+    """The fastest of 16 bits or more."""
     if device.type == "cpu" and not has_bfloat16_instructions():
-        return torch.float32
+        with_vnni = attention == "auto" and any(each.has_vnni for each in runnable_libraries())
+        return "int16" if with_vnni else "float32"
     if device.type == "cuda" and torch.cuda.get_device_properties(device).major < _AMPERE:
-        return torch.float16
-    return torch.bfloat16
+        return "float16"
+    return "bfloat16"
 
 
 def _gpu_kernels(

@@ -78,13 +78,16 @@ def test_logits_along_a_forced_sequence(folder, reference):
     torch.testing.assert_close(logits, expected.logits, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("dtype", "quantization"), [("bfloat16", None), ("auto", "int8")])
-def test_lower_precision_stays_near_float32(folder, reference, dtype, quantization):
+@pytest.mark.parametrize(
+    ("dtype", "quantization", "most"),
+    [("int16", None, 1e-4), ("bfloat16", None, 0.02), ("auto", "int8", 0.02)],
+)
+def test_lower_precision_stays_near_float32(folder, reference, dtype, quantization, most):
     expected = reference.answer(CHATS["two images"], **CASES["two images"][1])
     pipeline = Pipeline(folder, kernels=choose_kernels(dtype, quantization=quantization))
     logits = pipeline.forced_logits(pipeline.prepare(CHATS["two images"], 1), expected.tokens)
-    exact, found = expected.logits.log_softmax(1), logits.log_softmax(1)
-    assert 0 < (exact.exp() * (exact - found)).sum(1).mean() < 0.02
+    exact, found = expected.logits.double().log_softmax(1), logits.double().log_softmax(1)
+    assert 0 < (exact.exp() * (exact - found)).sum(1).mean() < most
 
 
 def test_cancelling_stops_the_tower(service):

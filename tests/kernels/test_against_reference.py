@@ -1,37 +1,21 @@
 """Every backend that this CPU can run, against the reference in float64."""
 
-import subprocess
-from pathlib import Path
 from shutil import which
 
 import pytest
 import torch
 
-from tilewire_kernels import choice, native
+from tests.support.builds import LIBRARIES, WIDE, native_library
+from tilewire_kernels import choice
 from tilewire_kernels.int8 import rounded
 from tilewire_kernels.native import kernels as native_kernels
 from tilewire_kernels.native.kernels import NativeKernels
-from tilewire_kernels.native.library import NativeLibrary, runnable_libraries
 from tilewire_kernels.onednn import OneDnnKernels, can_prepack
 from tilewire_kernels.paging import BLOCK_SIZE, PagedBatch
 from tilewire_kernels.reference import DecoderLayer, HeadNorms, Kernels, Norm
 
 EXACT = Kernels(torch.float64)
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
-LIBRARIES = {library.name: library for library in runnable_libraries()}
-WIDE = "avx512 shapes"
-
-
-@pytest.fixture(scope="module")
-def libraries(tmp_path_factory):
-    """Adds the AVX-512 source built for narrower registers, so its shapes run on any CPU."""
-    if not which("c++"):
-        return LIBRARIES
-    path = tmp_path_factory.mktemp("native") / "wide.so"
-    source = Path(native.__file__).with_name("avx512.cpp")
-    flags = ["-std=c++17", "-O1", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
-    subprocess.run(["c++", *flags, source, "-o", path], check=True)
-    return LIBRARIES | {WIDE: NativeLibrary(WIDE, str(path))}
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
@@ -41,14 +25,14 @@ def dtype(request):
 
 
 @pytest.fixture(params=["reference", "oneDNN", *LIBRARIES, WIDE])
-def kernels(request, dtype, libraries):
+def kernels(request, dtype):
     if request.param == "reference":
         return Kernels(dtype)
     if request.param == "oneDNN" and can_prepack(dtype):
         return OneDnnKernels(dtype)
-    if request.param in libraries:
-        return NativeKernels(dtype, libraries[request.param])
-    pytest.skip(f"{request.param} cannot run {dtype} here")
+    if request.param == "oneDNN":
+        pytest.skip(f"oneDNN cannot run {dtype} here")
+    return NativeKernels(dtype, native_library(request.param))
 
 
 def assert_close(found, exact, dtype):
@@ -97,10 +81,8 @@ def test_activations_at_extremes(kernels, dtype, activation):
 
 @pytest.mark.parametrize("name", [*LIBRARIES, WIDE])
 @pytest.mark.parametrize("activation", [None, "gelu", "silu_gate"])
-def test_int8_linear(libraries, dtype, name, activation):
-    if name not in libraries:
-        pytest.skip("no compiler")
-    kernels = NativeKernels(dtype, libraries[name], int8=True)
+def test_int8_linear(dtype, name, activation):
+    kernels = NativeKernels(dtype, native_library(name), int8=True)
     for rows, depth, columns in [(1, 1, 2), (1, 900, 70), (7, 64, 258), (397, 130, 6)]:
         weight, x = torch.randn(columns, depth) / depth**0.5, torch.randn(rows, depth).to(dtype)
         x[:, 64:128], x[:, -1] = 0, 8  # a group without a scale, and an outlier
@@ -236,8 +218,8 @@ def run_layers(kernels, stack, head_norms):
 @pytest.mark.parametrize("head_norms", [False, True])
 def test_layers_in_one_call_equal_the_same_one_by_one(monkeypatch, dtype, name, head_norms):
     monkeypatch.setattr(native_kernels, "has_amx", bool)
-    for int8 in True, False:
-        kernels = NativeKernels(dtype, LIBRARIES[name], int8)
+    for int8, int16 in (True, False), (False, dtype == torch.float32), (False, False):
+        kernels = NativeKernels(dtype, LIBRARIES[name], int8, int16)
         one_by_one = run_layers(kernels, Kernels.stack, head_norms)
         kernels.paged_attention = None  # so that falling back would fail
         assert torch.equal(run_layers(kernels, NativeKernels.stack, head_norms), one_by_one)

@@ -114,9 +114,10 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "The folder that file URLs may read from. By default, none.",
     ),
     "dtype": (
-        click.Choice(["auto", "float32", "bfloat16", "float16"]),
+        click.Choice(["auto", "float32", "bfloat16", "float16", "int16"]),
         "auto",
-        "What to compute in. auto is bfloat16, unless a CPU has no instructions for it.",
+        "What to compute in. auto is the first of bfloat16, int16 and float32 that the hardware "
+        "has instructions for. int16 is for CPUs, and as accurate as float16.",
     ),
     "quantization": (
         click.Choice(["int8"]),

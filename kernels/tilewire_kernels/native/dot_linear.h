@@ -2,12 +2,10 @@
 // one word. Weights are packed as [panels, groups, Dot::Weights]; a group is a cache line of x.
 #pragma once
 
-#include <numeric>
-
+#include "dot_products.h"
 #include "epilogue.h"
-#include "team.h"
+#include "rectangles.h"
 
-typedef uint32_t __attribute__((may_alias)) Word;
 constexpr Index LINE_WORDS = 16, PANEL_ROW_BYTES = PANEL * sizeof(Word);
 constexpr Index TASK_INPUT_BYTES = 320 << 10;  // with two panels, they stay in the L2 cache
 constexpr Index STREAM_AHEAD_BYTES = 3072;
@@ -62,18 +60,9 @@ static void dot_task(const LinearCall<T>& call, Index first_row, Index rows, Ind
 
 template <class Dot, class T>
 static void dot_linear(Team& team, const LinearCall<T>& call) {
-  const Index panels = call.panels(), threads = team.threads;
-  const Index strips = divide_up(call.rows, Dot::ROWS);
   const Index strip_bytes = divide_up(call.depth, Dot::GROUP) * sizeof(typename Dot::Inputs);
   const Index task_strips = std::clamp<Index>(TASK_INPUT_BYTES / strip_bytes, 4, 16);
-  // Equal tasks, in a number that the threads divide, so that none waits for a straggler.
-  const Index down = divide_up(strips, task_strips);
-  const Index across = std::min(panels, threads / std::gcd(threads, down));
-
-  team.share(down * across, [&](Index task) {
-    const Index i = task / across, j = task % across, first_row = i * strips / down * Dot::ROWS;
-    const Index end_row = std::min(call.rows, (i + 1) * strips / down * Dot::ROWS);
-    dot_task<Dot>(call, first_row, end_row - first_row, j * panels / across,
-                  (j + 1) * panels / across);
+  share_rectangles(team, call.rows, Dot::ROWS, task_strips, call.panels(), [&](Rectangle task) {
+    dot_task<Dot>(call, task.first_row, task.rows, task.first_panel, task.end_panel);
   });
 }

@@ -1,6 +1,7 @@
 // The C interface that library.py binds. `bfloat16` tells the element type behind the void pointers.
 #pragma once
 
+#include "int16_attention.h"
 #include "stack.h"
 
 template <class Call>
@@ -39,6 +40,11 @@ void tilewire_attention(const Heads* heads, const Batch* batch, void* qkv, void*
       attention<T>(team, {*heads, (T*)qkv, (T*)keys, (T*)values, (T*)out}, *batch);
     });
   });
+}
+
+void tilewire_int16_tile_attention(const float* qkv, float* out, Index tiles, Index positions,
+                                   Index heads, Index head_dim) {
+  int16::tile_attention({qkv, out, tiles, positions, heads, head_dim});
 }
 
 void tilewire_stack(const DecoderLayer* layers, void* const* caches, const Batch* batch,

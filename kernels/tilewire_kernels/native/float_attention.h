@@ -11,7 +11,8 @@ INLINE void store_token(T* keys, T* values, Index offset, const T* key, const T*
 }
 
 // Turns the first `visible` scores into unnormalized weights, zeroes the rest, returns the sum.
-INLINE float soften(float* scores, Index visible, Index padded) {
+template <class Power>
+INLINE float soften(float* scores, Index visible, Index padded, Power power) {
   std::fill(scores + visible, scores + padded, -INFINITY);
   Floats left = splat(-INFINITY), right = left, sum{};
   for (Index i = 0; i < padded; i += PANEL) {
@@ -21,7 +22,7 @@ INLINE float soften(float* scores, Index visible, Index padded) {
   const float peak = largest_of(larger(left, right));
 #pragma GCC unroll 2
   for (Index i = 0; i < padded; i += LANES) {
-    const Floats weight = power_of_two(load(scores + i) - peak);
+    const Floats weight = power(load(scores + i) - peak);
     store(scores + i, weight);
     sum += weight;
   }
@@ -54,7 +55,8 @@ static void attend(const AttentionTask<T>& task) {
 
   float totals[QUERY_ROWS];
   for (Index row = 0; row < task.rows; ++row)
-    totals[row] = soften(scores.row(row), task.visible(row), blocks * BLOCK);
+    totals[row] = soften(scores.row(row), task.visible(row), blocks * BLOCK,
+                         [](Floats x) { return power_of_two(x); });
 
   // Slots past `reach` hold leftovers, maybe NaN, which even a zero weight would let through.
   for (Index block = 0; block < blocks; ++block)

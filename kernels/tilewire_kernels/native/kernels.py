@@ -48,21 +48,23 @@ class _LoneRejoin:
 
 
 class NativeKernels(OneDnnKernels):
-    """For float32 and bfloat16. Sums are always taken in float32."""
+    """For float32, whose products may be in int16, and bfloat16. Sums end in float32."""
 
-    def __init__(self, dtype: torch.dtype, library: NativeLibrary, int8: bool = False) -> None:
+    def __init__(
+        self, dtype: torch.dtype, library: NativeLibrary, int8: bool = False, int16: bool = False
+    ) -> None:
         super().__init__(dtype)
         self.name = f"native {library.name}"
         self._library = library
         self._bfloat16 = dtype == torch.bfloat16
-        self._int8 = int8
+        self._int8, self._int16 = int8, int16
         # AMX multiplies several times faster than any vector instruction, and oneDNN uses it.
         self._amx = self._bfloat16 and not int8 and has_amx()
         self._arena = Arena()
 
     def __str__(self) -> str:
         linear = " (linear layers: int8)" * self._int8 + " (linear layers: oneDNN)" * self._amx
-        return super().__str__() + linear
+        return "int16 and " * self._int16 + super().__str__() + linear
 
     def linear(
         self,
@@ -80,6 +82,8 @@ class NativeKernels(OneDnnKernels):
     ) -> PanelLinear:
         if self._int8:
             form = Format.INT8_QUADS
+        elif self._int16:
+            form = Format.INT16_PAIRS
         elif self._bfloat16 and self._library.multiplies_bfloat16:
             form = Format.BFLOAT16_PAIRS
         elif self._bfloat16 or weight.dtype == torch.bfloat16:
@@ -148,6 +152,11 @@ class NativeKernels(OneDnnKernels):
 
     def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
         positions, head_dim = len(qkv) // tiles, qkv.shape[1] // (3 * heads)
+        if self._int16 and head_dim <= _MAX_HEAD_DIM:
+            qkv, out = qkv.contiguous(), qkv.new_empty(len(qkv), heads * head_dim)
+            sizes = tiles, positions, heads, head_dim
+            self._library.int16_tile_attention(qkv.data_ptr(), out.data_ptr(), *sizes)
+            return out
         if not self._handles(head_dim):
             return super().tile_attention(qkv, tiles, heads)
         blocks = math.ceil(positions / BLOCK_SIZE)

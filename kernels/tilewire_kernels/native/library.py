@@ -10,7 +10,7 @@ _POINTER, _INDEX = ctypes.c_void_p, ctypes.c_int64
 
 # By torch's name for the CPU's vector level, widest first.
 _BUILDS = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
-_DOT_PRODUCTS = "avx512_bf16"
+_VNNI, _DOT_PRODUCTS = "avx512_vnni", "avx512_bf16"
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -58,6 +58,7 @@ class NativeLibrary:
         self.name = name
         self.lanes: int = library.tilewire_lanes()
         self.multiplies_bfloat16 = name == _DOT_PRODUCTS
+        self.has_vnni = name in (_VNNI, _DOT_PRODUCTS)
         linear, norm, heads, batch, layers = map(
             ctypes.POINTER, (LinearStruct, NormStruct, HeadsStruct, BatchStruct, LayerStruct)
         )
@@ -67,6 +68,8 @@ class NativeLibrary:
         self.norm.argtypes = [norm] + [_POINTER] * 2 + [_INDEX] * 3
         self.attention = library.tilewire_attention
         self.attention.argtypes = [heads, batch] + [_POINTER] * 4 + [_INDEX]
+        self.int16_tile_attention = library.tilewire_int16_tile_attention
+        self.int16_tile_attention.argtypes = [_POINTER] * 2 + [_INDEX] * 4
         self.stack = library.tilewire_stack
         self.stack.argtypes = [layers, _POINTER, batch, _POINTER, _POINTER, _INDEX, _INDEX]
 
@@ -75,7 +78,7 @@ def runnable_libraries() -> list[NativeLibrary]:
     """Fastest first. Empty after an install without a compiler."""
     names = [*_BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))]
     if "avx512" in names and torch.cpu._is_vnni_supported():
-        names.insert(0, "avx512_vnni")
+        names.insert(0, _VNNI)
         if torch.cpu._is_avx512_bf16_supported():
             names.insert(0, _DOT_PRODUCTS)
     specs = {name: find_spec(f"{__package__}._{name}") for name in names}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "float_linear.h"
+#include "int16_linear.h"
 #include "quads.h"
 #ifdef __AVX512BF16__
 #include "pairs.h"
@@ -14,6 +15,8 @@ static void linear(Team& team, const LinearLayer& layer, const T* x, const T* re
   if (layer.format == FLOATS) float_linear<float>(team, call);
   if (layer.format == WIDENED_BFLOAT16) float_linear<PairedBfloat16>(team, call);
   if (layer.format == INT8_QUADS) dot_linear<Int8Quads>(team, call);
+  if constexpr (std::is_same_v<T, float>)
+    if (layer.format == INT16_PAIRS) int16::linear(team, call);
 #ifdef __AVX512BF16__
   if constexpr (std::is_same_v<T, Bfloat16>)
     if (layer.format == BFLOAT16_PAIRS) dot_linear<Bfloat16Pairs>(team, call);

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tilewire_kernels.int8 import GROUP, quantize
+from tilewire_kernels import int8, int16
 from tilewire_kernels.native.arena import Arena
 
 _SLAB_VALUES = 1 << 19  # packed at a time, since the largest matrix sets a rank's peak memory
@@ -21,24 +21,28 @@ class Format(IntEnum):
     WIDENED_BFLOAT16 = 1
     BFLOAT16_PAIRS = 2
     INT8_QUADS = 3
+    INT16_PAIRS = 4
 
 
 def pack(parts: Sequence[Tensor], lanes: int, form: Format, arena: Arena) -> Tensor:
     """Panels of 2 * lanes output columns: of one matrix, or half each of a gate and its values."""
-    (columns, depth), each = parts[0].shape, 2 * lanes // len(parts)
-    panels, slab = -(-columns // each), max(1, _SLAB_VALUES // (2 * lanes * depth))
+    abreast = 2 if form == Format.INT16_PAIRS else 1  # panels whose rows are read as one
+    (columns, depth), width = parts[0].shape, 2 * lanes * abreast
+    each = width // len(parts)
+    panels, slab = -(-columns // each), max(1, _SLAB_VALUES // (width * depth))
     packed = torch.empty(0)
     for first in range(0, panels, slab):
         pieces = [part[first * each : (first + slab) * each] for part in parts]
         pieces = [pad(piece, (0, 0, 0, -len(piece) % each)) for piece in pieces]
-        words = _as_words(torch.cat([p.reshape(-1, each, depth) for p in pieces], dim=1), form)
+        joined = torch.cat([p.reshape(-1, each // abreast, depth) for p in pieces], dim=1)
+        words = _as_words(joined.view(-1, width, depth), lanes, form)
         if not first:
             packed = arena.words(panels, words.shape[2], words.shape[1])
         packed[first : first + slab] = words.transpose(1, 2)
     return packed
 
 
-def _as_words(panels: Tensor, form: Format) -> Tensor:
+def _as_words(panels: Tensor, lanes: int, form: Format) -> Tensor:
     """From [panels, columns, depth] to int32 [panels, words in a panel's row, rows]."""
     match form:
         case Format.FLOATS:
@@ -49,6 +53,13 @@ def _as_words(panels: Tensor, form: Format) -> Tensor:
             padding = -panels.shape[2] % (2 * _LINE_WORDS)
             return pad(panels.bfloat16(), (0, padding)).view(torch.int32)
         case Format.INT8_QUADS:  # each group's words, then its scale
-            values, scales = quantize(pad(panels, (0, -panels.shape[2] % GROUP)))
+            values, scales = int8.quantize(pad(panels, (0, -panels.shape[2] % int8.GROUP)))
             quads = values.add_(128).to(torch.uint8).view(torch.int32)
             return torch.cat([quads, scales.view(torch.int32)], dim=3).flatten(2)
+        case Format.INT16_PAIRS:  # each group's scale, then words of depths j and j + lanes
+            rows = []
+            for group in pad(panels, (0, -panels.shape[2] % (2 * lanes))).split(int16.GROUP, dim=2):
+                values, scales = int16.quantize(group)
+                pairs = values.to(torch.int16).unflatten(2, (-1, 2, lanes)).mT.flatten(2)
+                rows += [scales.view(torch.int32), pairs.view(torch.int32)]
+            return torch.cat(rows, dim=2)

@@ -20,14 +20,6 @@ INLINE void store_token(Bfloat16* keys, Bfloat16* values, Index offset, const Bf
   }
 }
 
-// 2^x for x up to 0, within 1e-4, which is far below the rounding to bfloat16 that follows.
-INLINE Floats rough_power_of_two(Floats x) {
-  x = _mm512_max_ps(splat(-127.f), x);  // keeps NaN; -127 leaves a zero exponent, and so 0
-  const Floats shifted = x + (ROUNDER + 127), rest = x - (shifted - (ROUNDER + 127));
-  const Floats fit = ((0.0551716f * rest + 0.2426111f) * rest + 0.6932610f) * rest + 0.9999281f;
-  return fit * (Floats)((Words)shifted << 23);
-}
-
 // Overwrites the start of `scores` with unnormalized bfloat16 weights, and returns their sum.
 INLINE float soften_to_pairs(float* scores, Index visible, Index padded, float scale) {
   std::fill(scores + visible, scores + padded, -INFINITY);
@@ -39,8 +31,8 @@ INLINE float soften_to_pairs(float* scores, Index visible, Index padded, float s
   const float peak = _mm512_reduce_max_ps(larger(left, right)) * scale;
 #pragma GCC unroll 2
   for (Index i = 0; i < padded; i += PANEL) {
-    left = rough_power_of_two(load(scores + i) * scale - peak);
-    right = rough_power_of_two(load(scores + i + LANES) * scale - peak);
+    left = rough_power_of_two(load(scores + i) * scale - peak, -127);
+    right = rough_power_of_two(load(scores + i + LANES) * scale - peak, -127);
     store(scores + i / 2, (Floats)_mm512_cvtne2ps_pbh(right, left));
     sum += left + right;
   }

@@ -4,36 +4,6 @@
 
 #include "dot_linear.h"
 
-#ifdef __AVX512VNNI__
-INLINE Ints add_quads(Ints sums, Words unsigned_bytes, Words signed_bytes) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
-}
-#else
-typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
-
-// Each word's two products, added.
-INLINE Ints multiply_shorts(Shorts a, Shorts b) {
-#if defined(__AVX512BW__) && LANES == 16
-  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__) && LANES == 8
-  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#elif defined(__SSE2__) && LANES == 4
-  return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
-#else
-  const Words products = (Words)(a * b);  // 255 * 127 fits
-  return ((Ints)(products << 16) >> 16) + ((Ints)products >> 16);
-#endif
-}
-
-// Through 16 bits, since the instruction that multiplies bytes directly saturates.
-INLINE Ints add_quads(Ints sums, Words unsigned_bytes, Words signed_bytes) {
-  const UnsignedShorts a = (UnsignedShorts)unsigned_bytes, b = (UnsignedShorts)signed_bytes;
-  return sums + multiply_shorts((Shorts)(a & 0xff), (Shorts)(b << 8) >> 8) +
-         multiply_shorts((Shorts)(a >> 8), (Shorts)b >> 8);
-}
-#endif
-
 struct Int8Quads {
   static constexpr Index GROUP = 4 * LINE_WORDS, ROWS = LANES == 16 ? 8 : 4;
 

@@ -25,7 +25,15 @@ struct Bfloat16 {
 
 INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 INLINE Floats splat(float value) { return value - Floats{}; }
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// `b` if either is NaN. With a constant, GCC would compare and blend.
+INLINE Floats larger(Floats a, Floats b) {
+#if defined(__AVX512F__) && LANES == 16
+  return _mm512_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
 
 template <class To, class From>
 INLINE To read_as(const From* source) {
@@ -70,16 +78,34 @@ INLINE void store(T* target, Floats value, Index count) {
   std::memcpy(target, padded, count * sizeof(T));
 }
 
+// Joins a vector's halves until one lane is left.
+template <class Vector, class Join>
+INLINE float fold(Vector value, Join join) {
+  if constexpr (sizeof value == 2 * sizeof(float)) {
+    return join(value[0], value[1]);
+  } else {
+    typedef float Half __attribute__((vector_size(sizeof value / 2)));
+    Half halves[2];
+    std::memcpy(halves, &value, sizeof value);
+    return fold(join(halves[0], halves[1]), join);
+  }
+}
+
 INLINE float sum_of(Floats value) {
-  float sum = 0;
-  for (int lane = 0; lane < LANES; ++lane) sum += value[lane];
-  return sum;
+  return fold(value, [](auto a, auto b) { return a + b; });
 }
 
 INLINE float largest_of(Floats value) {
-  float largest = value[0];
-  for (int lane = 1; lane < LANES; ++lane) largest = value[lane] > largest ? value[lane] : largest;
-  return largest;
+  return fold(value, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+enum Cache { L2 = 2, L1 = 3 };  // as __builtin_prefetch numbers them
+
+template <Cache CACHE>
+INLINE void prefetch(const void* start, Index bytes) {
+#pragma GCC unroll 4
+  for (Index i = 0; i < bytes; i += 64)
+    __builtin_prefetch(static_cast<const char*>(start) + i, 0, CACHE);
 }
 
 // Room for `count` of T, aligned to a cache line, until this thread asks for the same `Use` again.
@@ -113,6 +139,14 @@ INLINE Floats power_of_two(Floats x) {
   for (float term : {0.00967169794f, 0.0555089295f, 0.24022238f, 0.693146856f, 1.f})
     fit = fit * rest + term;
   return (Floats)((Ints)(fit * (Floats)((Words)shifted << 23)) & ~(x < -110.f));
+}
+
+// 2^max(x, least) for x up to 0, within 1e-4, for what is then rounded to 16 bits. 2^-127 gives 0.
+INLINE Floats rough_power_of_two(Floats x, float least) {
+  x = larger(splat(least), x);  // keeps NaN
+  const Floats shifted = x + (ROUNDER + 127), rest = x - (shifted - (ROUNDER + 127));
+  const Floats fit = ((0.0551716f * rest + 0.2426111f) * rest + 0.6932610f) * rest + 0.9999281f;
+  return fit * (Floats)((Words)shifted << 23);
 }
 
 INLINE Floats sigmoid(Floats x) {

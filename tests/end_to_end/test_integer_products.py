@@ -1,4 +1,4 @@
-"""--quantization int8, through the real processes."""
+"""--quantization int8 and --dtype int16, through the real processes."""
 
 import pytest
 
@@ -24,8 +24,16 @@ def test_both_tiers_round_to_int8_and_stay_near_float32(tiny, service, ranks):
         found = first_logprobs(quantized, CAT)
         assert quantized.process.log.read_text().count("linear layers: int8") == 2
     same, other = (distance(first_logprobs(service, photo), found) for photo in (CAT, ROCKET))
-    print(same, other)
     assert 1e-4 < same < other / 3
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_both_tiers_say_that_they_use_int16_and_stay_near_float32(tiny, service, ranks):
+    with serve(tiny, f"--tp={ranks}", dtype="int16") as rounded:
+        found = first_logprobs(rounded, CAT)
+        assert rounded.process.log.read_text().count("int16 and float32 on cpu") == 2
+    same, other = (distance(first_logprobs(service, photo), found) for photo in (CAT, ROCKET))
+    assert 1e-5 < same < other / 100
 
 
 def test_a_refusal_reaches_the_user(tiny):

@@ -1,0 +1,81 @@
+// Linear layers by int16 products. A group of weights stays in the L1 cache while a task's strips
+// pass it from L2. All is prefetched by hand: left to the CPU, L2 feeds them at a third the rate.
+#pragma once
+
+#include "epilogue.h"
+#include "int16.h"
+#include "rectangles.h"
+
+namespace int16 {
+
+constexpr Index PANELS = COLUMNS / PANEL;
+constexpr Index TASK_INPUT_BYTES = 600 << 10, TASK_STRIPS = 264 / ROWS;
+constexpr Index STEP_WORDS = std::min(8, LANES), STEP_BYTES = STEP_WORDS * ROW_BYTES;
+constexpr Index L2_AHEAD_BYTES = 1024, MEMORY_AHEAD_BYTES = 4096;
+
+// [groups, strips]
+static const Strip* round_inputs(const LinearCall<float>& call, Rectangle task) {
+  const Index groups = divide_up(call.depth, GROUP), strips = divide_up(task.rows, ROWS);
+  Strip* inputs = scratch<Strip>(groups * strips);
+  for (Index row = 0; row < task.rows; ++row)
+    for (Index g = 0; g < groups; ++g) {
+      const float* x = call.x + (task.first_row + row) * call.depth + g * GROUP;
+      prefetch<L1>(x + 2 * GROUP, GROUP * sizeof(float));
+      inputs[g * strips + row / ROWS].fill(row % ROWS, x, call.depth - g * GROUP);
+    }
+  return inputs;
+}
+
+static void linear_task(const LinearCall<float>& call, Rectangle task) {
+  const Index groups = divide_up(call.depth, GROUP), strips = divide_up(task.rows, ROWS);
+  const Index out_columns = PANELS * call.panel_columns();
+  const Index share = divide_up(STEP_BYTES / 64, strips) * 64;
+  const Index lead = strips == 1 ? MEMORY_AHEAD_BYTES : L2_AHEAD_BYTES;
+  const Strip* inputs = round_inputs(call, task);
+  alignas(64) float storage[TASK_STRIPS * ROWS * COLUMNS];
+
+  for (Index panel = task.first_panel; panel < task.end_panel; ++panel) {
+    const Word* group = static_cast<const Word*>(call.weights) + panel * panel_words(call.depth);
+    for (Index g = 0; g < groups; ++g, group += GROUP_WORDS) {
+      const char* this_group = reinterpret_cast<const char*>(group) + lead;
+      const char* next_group = this_group + GROUP_WORDS * sizeof(Word);
+      const bool last = g == groups - 1;
+
+      for (Index strip = 0; strip < strips; ++strip) {
+        const Index row = task.first_row + strip * ROWS;
+        const Index height = std::min(ROWS, task.rows - strip * ROWS);
+        const Strip* x = inputs + g * strips + strip;
+        const Strip* next_x = last && strip == strips - 1 ? inputs : x + 1;
+        const Matrix<float> sums{storage + strip * ROWS * COLUMNS, COLUMNS};
+
+        auto fetch = [&](Index step) __attribute__((always_inline)) {
+          if (strip == 0) prefetch<L1>(this_group + step * STEP_BYTES, STEP_BYTES);
+          if (strips == 1) return;
+          prefetch<L2>(next_group, share);  // the strips share it, so memory is never idle
+          next_group += share;
+          prefetch<L1>(next_x->words[0] + step * 8 * STEP_WORDS, 8 * STEP_WORDS * sizeof(Word));
+
+          const Index r = step / 2;
+          if (r >= height) return;
+          if (step % 2) return prefetch<L1>(sums.row(r), ROW_BYTES);
+          const Index offset = (row + r) * call.columns + panel * out_columns;
+          if (last) prefetch<L1>(call.out + offset, out_columns * sizeof(float));
+          if (last && call.residual) prefetch<L1>(call.residual + offset, ROW_BYTES);
+        };
+        with_height<ROWS>(height, [&](auto constant) {
+          multiply<constant(), STEP_WORDS>(*x, group, call.depth - g * GROUP, sums, g > 0, fetch);
+        });
+        if (last) finish(call, sums, row, height, panel * PANELS, PANELS);
+      }
+    }
+  }
+}
+
+static void linear(Team& team, const LinearCall<float>& call) {
+  const Index strip_bytes = divide_up(call.depth, GROUP) * sizeof(Strip);
+  const Index task_strips = std::clamp<Index>(TASK_INPUT_BYTES / strip_bytes, 4, TASK_STRIPS);
+  share_rectangles(team, call.rows, ROWS, task_strips, divide_up(call.panels(), PANELS),
+                   [&](Rectangle task) { linear_task(call, task); });
+}
+
+}  // namespace int16

@@ -1,0 +1,28 @@
+"""The builds of the native kernels that this CPU can run."""
+
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from shutil import which
+
+import pytest
+
+from tilewire_kernels import native
+from tilewire_kernels.native.library import NativeLibrary, runnable_libraries
+
+LIBRARIES = {library.name: library for library in runnable_libraries()}
+WIDE = "avx512 shapes"  # its source built for narrower registers, so that they run on any CPU
+
+
+@cache
+def native_library(name):
+    if name != WIDE:
+        return LIBRARIES[name]
+    if not which("c++"):
+        pytest.skip("no compiler")
+    source = Path(native.__file__).with_name("avx512.cpp")
+    flags = ["-std=c++17", "-O1", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["c++", *flags, source, "-o", f"{folder}/wide.so"], check=True)
+        return NativeLibrary(WIDE, f"{folder}/wide.so")

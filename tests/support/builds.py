@@ -22,7 +22,8 @@ def native_library(name):
     if not which("c++"):
         pytest.skip("no compiler")
     source = Path(native.__file__).with_name("avx512.cpp")
-    flags = ["-std=c++17", "-O1", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
+    # Optimizing vectors wider than the registers would take the compiler minutes.
+    flags = ["-std=c++17", "-O0", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["c++", *flags, source, "-o", f"{folder}/wide.so"], check=True)
         return NativeLibrary(WIDE, f"{folder}/wide.so")

@@ -91,7 +91,7 @@ def compare(reference: Path, others: tuple[Path, ...]) -> None:
     for path in others:
         both = zip(json.loads(reference.read_text()), json.loads(path.read_text()), strict=True)
         agree, kl = zip(*(pair for answers in both for pair in _pairs(*answers)), strict=True)
-        cells = f"{100 * mean(agree):.1f}", f"{mean(kl):.5f}", f"{quantiles(kl, n=100)[98]:.4f}"
+        cells = f"{100 * mean(agree):.1f}", f"{mean(kl):.2g}", f"{quantiles(kl, n=100)[98]:.2g}"
         lines.append([path.stem, f"{len(kl):,}", *cells])
     print(markdown(lines))
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
+CPU_KV_BYTES = 768 << 20  # the default of --kv-cache-memory-bytes there
+
 
 @dataclass(frozen=True)
 class TierSettings:

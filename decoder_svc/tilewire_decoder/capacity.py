@@ -6,10 +6,8 @@ from typing import Self
 
 from tilewire.errors import StartupError
 from tilewire.model.description import Language
-from tilewire.settings import DecoderSettings
+from tilewire.settings import CPU_KV_BYTES, DecoderSettings
 from tilewire_kernels.paging import BLOCK_SIZE, Run
-
-_CPU_KV_BYTES = 768 << 20
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Capacity:
     def blocks_on_cpu(self, block_bytes: int, asked_bytes: int | None) -> int:
         if asked_bytes is None:
             useful = self.request_blocks * self.step_sequences
-            return max(self.request_blocks, min(_CPU_KV_BYTES // block_bytes, useful))
+            return max(self.request_blocks, min(CPU_KV_BYTES // block_bytes, useful))
         # The system grants any amount at first, and ends the process once the cache has filled.
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return self._blocks_as_asked(block_bytes, asked_bytes, memory, "this machine has")

@@ -113,6 +113,8 @@ async def _follow(rank: Rank, thread: ModelThread) -> None:
 
 async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     worker = Worker("decoder", settings)
+    if not place.rank:
+        await worker.check_ports()
     model = open_model(settings.model, settings.load_format, settings.lora)
     description, language, thread = model.description, model.description.language, worker.thread
     rank = await thread.run(_load, model, settings, place)

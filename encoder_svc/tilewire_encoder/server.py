@@ -50,6 +50,7 @@ async def _end_when_stuck(stopwatch: Stopwatch, seconds: float) -> None:
 
 async def serve(settings: EncoderSettings) -> None:
     worker = Worker("encoder", settings)
+    await worker.check_ports()
     thread, stopwatch = worker.thread, worker.thread.stopwatch
     model = open_model(settings.model, settings.load_format, settings.lora)
     runner = await thread.run(_load, model, settings)

@@ -24,6 +24,7 @@ from tests.support.processes import (
     describe,
     request,
     started,
+    status_as_errors,
     tokens,
 )
 from tilewire.cli.flags import command_line, flag
@@ -32,7 +33,6 @@ from tilewire.images import MAX_PIXELS
 from tilewire.internal.v1.encoder_pb2 import StageRequest
 from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
 from tilewire.serving.rpc import MAX_REQUEST_BYTES
-from tilewire.serving.status import status_as_errors
 
 LIMIT = 300_000  # room for two rockets
 
@@ -141,7 +141,7 @@ def about(gateway, *urls):
     message = request(ask(*[b""] * len(urls), QUESTION))
     for part, url in zip(message.messages[0].parts, urls, strict=False):
         part.image.url = url
-    with status_as_errors("gateway"):
+    with status_as_errors():
         return tokens(gateway.stub.Generate(message, timeout=DEADLINE))
 
 

@@ -19,7 +19,7 @@ from tests.support.reference import ANSWER_LENGTH
 from tilewire.internal.v1.replica_pb2 import DescribeRequest
 from tilewire.internal.v1.replica_pb2_grpc import ReplicaServiceStub
 from tilewire.serving.rpc import CHANNEL_OPTIONS
-from tilewire.serving.status import status_as_errors
+from tilewire.serving.status import error_from
 from tilewire.v1 import inference_pb2 as api
 from tilewire.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -118,6 +118,14 @@ def assert_all_end(processes):
     wait_until(lambda: all(map(ended, processes)), "the processes to end")
 
 
+@contextmanager
+def status_as_errors():
+    try:
+        yield
+    except grpc.RpcError as failure:
+        raise error_from(failure, "gateway") from None
+
+
 class Service:
     """A running gateway, and the workers behind it."""
 
@@ -134,7 +142,7 @@ class Service:
         ]
 
     def generate(self, chat, **options):
-        with status_as_errors("gateway"):
+        with status_as_errors():
             return self.stub.Generate(request(chat, **options), timeout=DEADLINE)
 
     def generate_together(self, chats, **options):

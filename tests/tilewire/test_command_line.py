@@ -67,12 +67,29 @@ def test_tiers_end_with_a_supervisor_that_is_stopped_while_they_load(tiny, numbe
         assert_all_end(tiers)
 
 
-@pytest.mark.parametrize("name", ["--port", "--grpc-port"])
-def test_a_busy_port_is_named(tiny, name):
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (["serve", *FREE_PORTS], "--port"),
+        (["serve", *FREE_PORTS], "--grpc-port"),
+        (["gateway", *FREE_PORTS, "--decoder=unix:/none"], "--port"),
+        (["gateway", *FREE_PORTS, "--decoder=unix:/none"], "--grpc-port"),
+        (["encoder", "--grpc-port=0"], "--metrics-port"),
+        (["decoder"], "--grpc-port"),
+    ],
+)
+def test_a_busy_port_is_named_before_any_weights_load(tiny, command, name):
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        result = tilewire("serve", tiny, *FREE_PORTS, name, busy.getsockname()[1])
+        result = tilewire(*command, tiny, name, busy.getsockname()[1])
     assert result.returncode == 1
     assert f"choose another {name}" in result.stderr
+    assert "loading" not in result.stderr
+
+
+def test_ctrl_c_during_the_imports_prints_no_traceback(tmp_path):
+    (tmp_path / "click.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    result = tilewire("--help", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, "")
 
 
 def test_every_flag_has_a_variable():

@@ -116,8 +116,8 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "dtype": (
         click.Choice(["auto", "float32", "bfloat16", "float16", "int16"]),
         "auto",
-        "What to compute in. auto is the first of bfloat16, int16 and float32 that the hardware "
-        "has instructions for. int16 is for CPUs, and as accurate as float16.",
+        "What to compute in. auto is bfloat16. On a CPU without instructions for that, it is "
+        "int16 with AVX-512 VNNI, or else float32.",
     ),
     "quantization": (
         click.Choice(["int8"]),

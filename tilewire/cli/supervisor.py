@@ -17,6 +17,7 @@ from tilewire.errors import StartupError
 from tilewire.model.opening import open_model
 from tilewire.progress import START_SECONDS
 from tilewire.serving.lifetime import until_one_ends, until_sigterm
+from tilewire.serving.ports import refuse_taken
 from tilewire.settings import DecoderSettings, EncoderSettings, GatewaySettings
 
 logger = logging.getLogger(__name__)
@@ -102,6 +103,8 @@ async def supervise(
 
     With `serves` the clients are other programs: requests are logged, and SIGTERM lets them finish.
     """
+    ports = {name: values.get(name) for name in ("port", "grpc_port", "metrics_port")}
+    await refuse_taken(values.get("host", ""), **ports)
     places = place(
         await asyncio.to_thread(count_gpus, values["device"]),
         values["encoders"],

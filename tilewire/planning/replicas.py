@@ -8,9 +8,8 @@ from tilewire.model.description import Language
 from tilewire.planning import costs, hardware
 from tilewire.planning.hardware import BANDWIDTH_REACHED, FLOPS_REACHED, Gpu
 from tilewire.planning.question import ITEMSIZE, MEASURED_PROMPT, Question
+from tilewire.settings import CPU_KV_BYTES
 from tilewire.sharding import plan_shards
-
-_CPU_KV_BYTES = 768 << 20
 
 
 def tower_seconds(question: Question, gpu: Gpu | None) -> float:
@@ -82,7 +81,7 @@ class Decoder:
         asked = question.kv_cache_memory_bytes
         if not question.gpu:
             return (
-                asked or max(_CPU_KV_BYTES, question.longest_context * token_bytes)
+                asked or max(CPU_KV_BYTES, question.longest_context * token_bytes)
             ) // token_bytes
         wanted = asked or self.room_bytes
         return wanted // token_bytes if wanted <= self.room_bytes else 0

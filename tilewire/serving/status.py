@@ -1,8 +1,8 @@
 """Carries a RequestError across a gRPC call, in a plain trailer and as the rich status."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
@@ -75,12 +75,3 @@ def error_from(failure: grpc.RpcError, peer: str) -> RequestError:
         return PeerLostError(message)
     timed_out = failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED
     return RequestError(Reason.TIMEOUT if timed_out else Reason.INTERNAL, message)
-
-
-@contextmanager
-def status_as_errors(peer: str) -> Iterator[None]:
-    """For the calling side."""
-    try:
-        yield
-    except grpc.RpcError as failure:
-        raise error_from(failure, peer) from None

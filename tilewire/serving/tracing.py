@@ -21,7 +21,7 @@ ID_HEADER = "x-request-id"
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 _parent: ContextVar[Mapping[str, str]] = ContextVar("parent")  # as W3C trace headers
-_exporter: "Exporter | None" = None
+_exporter: "Exporter | None" = None  # the whole process's, as its log handlers are
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from tilewire.serving import tracing
 from tilewire.serving.http import own_metrics, probe_server
 from tilewire.serving.lifetime import OpenCalls, settle_heap
 from tilewire.serving.metrics import MISMATCHES
+from tilewire.serving.ports import refuse_taken
 from tilewire.serving.replicas import PROTOCOL_VERSION
 from tilewire.serving.rpc import grpc_server, host_and_port
 from tilewire.serving.tls import Identity, is_loopback
@@ -82,6 +83,11 @@ class Worker:
         self._identity = Identity.between_tiers(settings)  # before a load that may take minutes
         self._calls = OpenCalls(tier)
         self._id = secrets.token_hex(8)
+
+    async def check_ports(self) -> None:
+        settings = self._settings
+        grpc_port = None if settings.grpc_socket else settings.grpc_port
+        await refuse_taken(settings.host, grpc_port=grpc_port, metrics_port=settings.metrics_port)
 
     @asynccontextmanager
     async def call(self, name: str, new_work: bool = True) -> AsyncIterator[None]:

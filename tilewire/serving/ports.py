@@ -1,0 +1,23 @@
+"""Finds a taken port at once. A server opens its own only after a load, which may take minutes."""
+
+import asyncio
+import errno
+
+from tilewire.errors import StartupError
+
+
+async def refuse_taken(host: str, **ports: int | None) -> None:
+    """`ports` are by their flags' names. Any other trouble is left for the server to explain."""
+    loop = asyncio.get_running_loop()
+    for name, port in ports.items():
+        try:
+            if port:
+                (
+                    await loop.create_server(asyncio.Protocol, host, port, start_serving=False)
+                ).close()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise StartupError(
+                    f"cannot listen on port {port}, which is taken; "
+                    f"stop what uses it, or choose another --{name.replace('_', '-')}"
+                ) from None

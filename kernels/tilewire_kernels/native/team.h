@@ -9,7 +9,8 @@
 
 #include <atomic>
 #include <chrono>
-#include <thread>
+#include <condition_variable>
+#include <mutex>
 
 #include "vector.h"
 
@@ -36,7 +37,7 @@ class Team {
     for (Index task = counters_.claimed; task < end_;)
       if (counters_.claimed.compare_exchange_weak(task, task + 1)) {
         work(task - first);
-        ++counters_.done;
+        if (++counters_.done == end_ && counters_.sleepers) wake();
         task = counters_.claimed;
       }
     if (counters_.done < end_) wait();
@@ -47,16 +48,29 @@ class Team {
   struct Counters {
     alignas(64) std::atomic<Index> claimed{0};
     alignas(64) std::atomic<Index> done{0};
+    std::atomic<Index> sleepers{0};
+    alignas(64) std::mutex mutex;
+    std::condition_variable stage_ended;
   };
 
   explicit Team(Counters& counters) : counters_(counters) {}
 
   // Past a usual wait the other thread is probably not running, and a sleep frees a core for it.
+  // To poll from there on would keep interrupting whichever tier has taken that core.
   void wait() const {
     using namespace std::chrono;
     const auto patience = steady_clock::now() + microseconds(60);
-    while (counters_.done < end_)
-      if (steady_clock::now() > patience) std::this_thread::sleep_for(microseconds(20));
+    while (steady_clock::now() < patience)
+      if (counters_.done >= end_) return;
+    std::unique_lock lock(counters_.mutex);
+    ++counters_.sleepers;
+    counters_.stage_ended.wait(lock, [&] { return counters_.done >= end_; });
+    --counters_.sleepers;
+  }
+
+  void wake() const {
+    { std::lock_guard lock(counters_.mutex); }  // so that none is between its check and its sleep
+    counters_.stage_ended.notify_all();
   }
 
   Counters& counters_;

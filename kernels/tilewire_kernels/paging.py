@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewire_kernels.transfers import Transfers
 
-BLOCK_SIZE = 32  # tokens; native/attention.h has the same figure
+BLOCK_SIZE = 32  # tokens; native/pages.h has the same figure
 
 Run = tuple[int, int, Sequence[int]]  # first token, end token, the sequence's blocks
 

@@ -1,5 +1,6 @@
 """Every backend that this CPU can run, against the reference in float64."""
 
+from functools import partial
 from shutil import which
 
 import pytest
@@ -233,6 +234,18 @@ def test_the_mix_of_kernels_that_amx_gets(monkeypatch):
     assert "oneDNN" in str(kernels)
     exact = run_layers(EXACT, Kernels.stack, head_norms=True)
     assert_close(run_layers(kernels, NativeKernels.stack, head_norms=True), exact, torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_attention_does_not_depend_on_the_threads_by_one_bit(request, dtype, name):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    kernels, inputs = NativeKernels(dtype, LIBRARIES[name]), attention_inputs(9, 3, 64, dtype)
+    steps, outputs = [{0: (0, 1)}, {0: (1, 150)}, {0: (150, 151), 1: (0, 5)}, {0: (151, 152)}], []
+    for threads in 1, 2, 7:
+        torch.set_num_threads(threads)
+        outputs.append(attend_in_steps(kernels, 9, 3, 64, steps, *inputs))
+    assert torch.equal(outputs[0], outputs[1])
+    assert torch.equal(outputs[0], outputs[2])
 
 
 @pytest.mark.parametrize("name", LIBRARIES)

@@ -52,5 +52,5 @@ static void attention(Team& team, const PagedHeads<T>& paged, const Batch& batch
       for (Index row = 0; row < rows; row += QUERY_ROWS)
         tasks.push_back({paged, batch, sequence, kv_head, row, std::min(QUERY_ROWS, rows - row)});
   }
-  team.share(tasks.size(), [&](Index task) { attend(tasks[task]); });
+  attend(team, tasks);
 }

@@ -29,31 +29,38 @@ INLINE float soften(float* scores, Index visible, Index padded, Power power) {
   return sum_of(sum);
 }
 
+// Off a power of two, or rows collide in the cache.
+INLINE Index score_stride(Index reach) { return divide_up(reach, BLOCK) * BLOCK + 16; }
+
 template <class T>
-static void attend(const AttentionTask<T>& task) {
-  const Index dim = task.paged.head_dim, reach = task.reach(), blocks = divide_up(reach, BLOCK);
-  auto bytes_to_next = [&](Index block) {
-    return (task.page(std::min(block + 1, blocks - 1)) - task.page(block)) * Index(sizeof(T));
-  };
+INLINE Index bytes_to_next(const AttentionTask<T>& task, Index block, Index end_block) {
+  return (task.page(std::min(block + 1, end_block - 1)) - task.page(block)) * Index(sizeof(T));
+}
 
-  alignas(64) float queries[QUERY_ROWS * MAX_HEAD_DIM], mixed[QUERY_ROWS * MAX_HEAD_DIM];
-  const Index stride = blocks * BLOCK + 16;  // off a power of two, or rows collide in the cache
-  const Matrix<float> scores{scratch<float, struct Scores>(QUERY_ROWS * stride), stride};
-
+template <class T>
+static void score(const AttentionTask<T>& task, Matrix<float> scores, Index first_block,
+                  Index end_block) {
+  const Index dim = task.paged.head_dim;
   const float scale = LOG2_E / std::sqrt(float(dim));  // so that weights are powers of two
+  alignas(64) float queries[QUERY_ROWS * MAX_HEAD_DIM];
   for (Index row = 0; row < task.rows; ++row) {
     const T* query = task.query(row);
     for (Index d = 0; d < dim; d += LANES) store(queries + row * dim + d, load(query + d) * scale);
   }
 
-  for (Index block = 0; block < blocks; ++block)
+  for (Index block = first_block; block < end_block; ++block)
     for (Index column = 0; column < BLOCK; column += PANEL)
       for (Index row = 0; row < task.rows; row += STRIP_ROWS)
         multiply<T>({queries + row * dim, dim}, {task.keys(block) + column, BLOCK},
                     scores.at(row, block * BLOCK + column), task.rows - row, dim, false,
-                    bytes_to_next(block));
+                    bytes_to_next(task, block, end_block));
+}
 
-  float totals[QUERY_ROWS];
+// Writes some columns of the output, and spoils `scores`.
+template <class T>
+static void mix(const AttentionTask<T>& task, Matrix<float> scores, Index first, Index end) {
+  const Index dim = task.paged.head_dim, reach = task.reach(), blocks = divide_up(reach, BLOCK);
+  alignas(64) float mixed[QUERY_ROWS * MAX_HEAD_DIM], totals[QUERY_ROWS];
   for (Index row = 0; row < task.rows; ++row)
     totals[row] = soften(scores.row(row), task.visible(row), blocks * BLOCK,
                          [](Floats x) { return power_of_two(x); });
@@ -61,14 +68,51 @@ static void attend(const AttentionTask<T>& task) {
   // Slots past `reach` hold leftovers, maybe NaN, which even a zero weight would let through.
   for (Index block = 0; block < blocks; ++block)
     for (Index row = 0; row < task.rows; row += STRIP_ROWS)
-      for (Index column = 0; column < dim; column += PANEL)
-        multiply<T>({scores.row(row) + block * BLOCK, stride}, {task.values(block) + column, dim},
-                    {mixed + row * dim + column, dim}, task.rows - row,
-                    std::min(BLOCK, reach - block * BLOCK), block > 0, bytes_to_next(block));
+      for (Index column = first; column < end; column += PANEL)
+        multiply<T>({scores.row(row) + block * BLOCK, scores.stride},
+                    {task.values(block) + column, dim}, {mixed + row * dim + column, dim},
+                    task.rows - row, std::min(BLOCK, reach - block * BLOCK), block > 0,
+                    bytes_to_next(task, block, blocks));
 
   for (Index row = 0; row < task.rows; ++row) {
     T* target = task.target(row);
-    for (Index d = 0; d < dim; d += LANES)
+    for (Index d = first; d < end; d += LANES)
       store(target + d, load(mixed + row * dim + d) / totals[row]);
   }
+}
+
+// A lone decode has one task for each KV head, which would leave threads idle. So its scores are
+// shared out by blocks and its output by columns, and every sum keeps its order.
+template <class T>
+static void attend_in_parts(Team& team, const std::vector<AttentionTask<T>>& tasks) {
+  Index rows = 0, stride = 0;
+  for (const auto& task : tasks) {
+    rows = std::max(rows, task.rows);
+    stride = std::max(stride, score_stride(task.reach()));
+  }
+  const Index count = tasks.size(), parts = team.threads, panels = tasks[0].paged.head_dim / PANEL;
+  const Matrix<float> all{team.shared_floats(count * rows * stride), stride};
+
+  team.share(count * parts, [&](Index i) {
+    const Index blocks = divide_up(tasks[i / parts].reach(), BLOCK), part = i % parts;
+    score(tasks[i / parts], all.at(i / parts * rows, 0), part * blocks / parts,
+          (part + 1) * blocks / parts);
+  });
+  team.share(count * panels, [&](Index i) {
+    float* scores = scratch<float, struct Scores>(rows * stride);
+    std::copy_n(all.row(i / panels * rows), rows * stride, scores);
+    mix(tasks[i / panels], {scores, stride}, i % panels * PANEL, (i % panels + 1) * PANEL);
+  });
+}
+
+template <class T>
+static void attend(Team& team, const std::vector<AttentionTask<T>>& tasks) {
+  const Index count = tasks.size();
+  if (count < 2 * team.threads && count % team.threads) return attend_in_parts(team, tasks);
+  team.share(count, [&](Index i) {
+    const Index reach = tasks[i].reach(), stride = score_stride(reach);
+    const Matrix<float> scores{scratch<float, struct Scores>(QUERY_ROWS * stride), stride};
+    score(tasks[i], scores, 0, divide_up(reach, BLOCK));
+    mix(tasks[i], scores, 0, tasks[i].paged.head_dim);
+  });
 }

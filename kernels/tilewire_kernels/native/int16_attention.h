@@ -68,7 +68,7 @@ class TileHead {
   template <int HEIGHT>
   void attend(Index first) const {
     const Index padded = divide_up(positions_, COLUMNS) * COLUMNS;
-    const Index stride = padded + 16;  // off a power of two, or rows collide in the cache
+    const Index stride = score_stride(padded);
     const Matrix<float> scores{scratch<float, struct Scores>(ROWS * stride), stride};
     Strip x;
     for (Index r = 0; r < HEIGHT; ++r) {

@@ -50,7 +50,7 @@ static void multiply(Matrix<const float> strip, Matrix<const T> panel, Matrix<fl
   for (Index k = 0; k < depth; ++k) {
     Floats left, right;
     load_panel_row(panel.row(k), left, right);
-    __builtin_prefetch(reinterpret_cast<const char*>(panel.row(k)) + ahead);
+    prefetch<L1>(reinterpret_cast<const char*>(panel.row(k)) + ahead, PANEL * sizeof(T));
 #pragma GCC unroll 16
     for (int r = 0; r < ROWS; ++r) {
       const Floats factor = splat(strip.row(r)[k]);

@@ -91,7 +91,10 @@ static void attend_strip(const AttentionTask<Bfloat16>& task, Index first) {
   }
 }
 
-static void attend(const AttentionTask<Bfloat16>& task) {
-  for (Index row = 0; row < task.rows; row += STRIP_ROWS)
-    with_height<STRIP_ROWS>(task.rows - row, [&](auto rows) { attend_strip<rows()>(task, row); });
+static void attend(Team& team, const std::vector<AttentionTask<Bfloat16>>& tasks) {
+  team.share(tasks.size(), [&](Index i) {
+    const auto& task = tasks[i];
+    for (Index row = 0; row < task.rows; row += STRIP_ROWS)
+      with_height<STRIP_ROWS>(task.rows - row, [&](auto rows) { attend_strip<rows()>(task, row); });
+  });
 }

@@ -19,10 +19,10 @@ class Team {
   // Every thread runs `program`, which must ask for the same stages on each.
   template <class Program>
   static void run(bool in_parallel, Program program) {
-    Counters counters;
+    Shared shared;
 #pragma omp parallel if (in_parallel)
     {
-      Team team(counters);
+      Team team(shared);
       program(team);
     }
   }
@@ -34,26 +34,34 @@ class Team {
   void share(Index count, Work work) {
     const Index first = end_;
     end_ += count;
-    for (Index task = counters_.claimed; task < end_;)
-      if (counters_.claimed.compare_exchange_weak(task, task + 1)) {
+    for (Index task = shared_.claimed; task < end_;)
+      if (shared_.claimed.compare_exchange_weak(task, task + 1)) {
         work(task - first);
-        if (++counters_.done == end_ && counters_.sleepers) wake();
-        task = counters_.claimed;
+        if (++shared_.done == end_ && shared_.sleepers) wake();
+        task = shared_.claimed;
       }
-    if (counters_.done < end_) wait();
+    if (shared_.done < end_) wait();
+  }
+
+  // The same room on every thread, for the stages up to the next call.
+  float* shared_floats(Index count) {
+    std::lock_guard lock(shared_.mutex);
+    if (Index(shared_.floats.size()) < count) shared_.floats.resize(count);
+    return shared_.floats.data();
   }
 
  private:
   // Tasks are numbered on through all stages.
-  struct Counters {
+  struct Shared {
     alignas(64) std::atomic<Index> claimed{0};
     alignas(64) std::atomic<Index> done{0};
     std::atomic<Index> sleepers{0};
     alignas(64) std::mutex mutex;
     std::condition_variable stage_ended;
+    std::vector<float> floats;
   };
 
-  explicit Team(Counters& counters) : counters_(counters) {}
+  explicit Team(Shared& shared) : shared_(shared) {}
 
   // Past a usual wait the other thread is probably not running, and a sleep frees a core for it.
   // To poll from there on would keep interrupting whichever tier has taken that core.
@@ -61,18 +69,18 @@ class Team {
     using namespace std::chrono;
     const auto patience = steady_clock::now() + microseconds(60);
     while (steady_clock::now() < patience)
-      if (counters_.done >= end_) return;
-    std::unique_lock lock(counters_.mutex);
-    ++counters_.sleepers;
-    counters_.stage_ended.wait(lock, [&] { return counters_.done >= end_; });
-    --counters_.sleepers;
+      if (shared_.done >= end_) return;
+    std::unique_lock lock(shared_.mutex);
+    ++shared_.sleepers;
+    shared_.stage_ended.wait(lock, [&] { return shared_.done >= end_; });
+    --shared_.sleepers;
   }
 
   void wake() const {
-    { std::lock_guard lock(counters_.mutex); }  // so that none is between its check and its sleep
-    counters_.stage_ended.notify_all();
+    { std::lock_guard lock(shared_.mutex); }  // so that none is between its check and its sleep
+    shared_.stage_ended.notify_all();
   }
 
-  Counters& counters_;
+  Shared& shared_;
   Index end_ = 0;
 };

@@ -41,3 +41,4 @@ def test_a_refusal_reaches_the_user(tiny):
     assert result.returncode == 1
     assert "--quantization int8 has no float16 kernels" in result.stderr
     assert "Traceback" not in result.stderr
+    assert "Aborted" not in result.stderr

@@ -86,6 +86,12 @@ def test_a_busy_port_is_named_before_any_weights_load(tiny, command, name):
     assert "loading" not in result.stderr
 
 
+def test_two_flags_with_one_port_are_named(tiny):
+    result = tilewire("serve", tiny, "--port=18400", "--grpc-port=18400")
+    assert result.returncode == 1
+    assert "--port and --grpc-port are both 18400" in result.stderr
+
+
 def test_ctrl_c_during_the_imports_prints_no_traceback(tmp_path):
     (tmp_path / "click.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
     result = tilewire("--help", env=os.environ | {"PYTHONPATH": str(tmp_path)})

@@ -19,7 +19,7 @@ if platform.machine() == "x86_64":
     builds["avx2"] = ["-mavx2", "-mfma"]
     builds["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
     builds["avx512_vnni"] = [*builds["avx512"], "-mavx512vnni"]
-    builds["avx512_bf16"] = [*builds["avx512_vnni"], "-mavx512bf16"]
+    builds["avx512_bf16"] = builds["avx512_zen"] = [*builds["avx512_vnni"], "-mavx512bf16"]
 
 setup(
     package_dir=ROOTS,
@@ -38,6 +38,7 @@ setup(
                 "-g0",
                 "-fopenmp",
                 "-ffp-contract=fast",
+                "-fno-math-errno",  # or no square root is vectorized
                 "-Wno-maybe-uninitialized",  # GCC 12 warns about its own AVX-512 header
                 *flags,
             ],

@@ -40,7 +40,7 @@ def _internvl(scratch: Path) -> OpenModel:
 def towers(rounds: int, scratch: Path) -> Iterator[Limited]:
     for name, model in ("SmolVLM's", open_model(MODEL)), ("InternViT-300M", _internvl(scratch)):
         runner, side = (
-            EncoderRunner(model, choose_kernels("auto", CPU)),
+            EncoderRunner(model, choose_kernels("auto", CPU, for_tower=True)),
             model.description.tiling.tile_size,
         )
         tiles = [

@@ -16,7 +16,7 @@ def matmul_rate() -> float:
     """FLOP/s of the fastest prepacked product at the tower's two MLP shapes."""
     backends = [OneDnnKernels(d) for d in (torch.float32, torch.bfloat16) if can_prepack(d)]
     rates = []
-    for kernels in [*backends, choose_kernels("auto", torch.device("cpu"))]:
+    for kernels in [*backends, choose_kernels("auto", for_tower=True)]:
         for depth, columns in (768, 3072), (3072, 768):
             layer = kernels.linear(torch.randn(columns, depth).bfloat16())
             x = torch.randn(1024, depth).to(kernels.dtype)

@@ -10,15 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-import torch
-
 from benchmarks.engines import started, tilewire_command
 from benchmarks.figures import Limited, median_seconds
 from benchmarks.workload import MODEL, PHOTO, questions
 from tests.support.pipeline import Pipeline
 from tilewire.model.files import locate
 from tilewire_encoder.pixels import cut_tiles
-from tilewire_kernels.choice import choose_kernels
 
 _REPEATS = 5
 
@@ -27,9 +24,7 @@ def cost_of_the_split(rounds: int, scratch: Path) -> Iterator[Limited]:
     with started("split", tilewire_command(), scratch) as real:
         whole = 1e3 * real.ask(questions(1, PHOTO, 1))[0].first_token
     folder = _hollow_model(scratch / "hollow")
-    pipeline = Pipeline(
-        folder, load_format="dummy", kernels=choose_kernels("auto", torch.device("cpu"))
-    )
+    pipeline = Pipeline(folder, "auto", load_format="dummy")
     (question,), tiling = questions(1, PHOTO), pipeline.description.tiling
     prepared = pipeline.prepare([("user", question.image, question.text)])
     grid = tiling.plan(PHOTO, tiling.max_dynamic_patch).grid

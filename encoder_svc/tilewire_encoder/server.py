@@ -33,6 +33,7 @@ def _load(model: OpenModel, settings: EncoderSettings) -> Runner:
             settings.attention_backend,
             settings.disable_kernel,
             settings.quantization,
+            for_tower=True,
         )
         runner = Runner(model, kernels, settings.max_batch_tiles)
     runner.warm_up()

@@ -1,14 +1,15 @@
 """How --dtype int16 rounds weights.
 
-Each group along the depth is scaled to a fixed Euclidean length, as native/int16.h does to the
-inputs. Rounding adds at most 8 to either length, and their product is still under 2**31.
+Each group along the depth is scaled to a fixed Euclidean length, as native/int16_rounding.h does to
+the inputs. Rounding adds at most 8 to either length, and their product is still under 2**31. No
+value reaches 2**14, so that a weight plus an input fits int16, as crossed sums need.
 """
 
 import torch
 from torch import Tensor
 
 GROUP = 256  # values that share a scale
-_LENGTH, _LARGEST, _LEAST_SCALE = 65500, 32767, 1e-18
+_LENGTH, _LARGEST, _LEAST_SCALE = 65500, 16383, 1e-18
 
 
 def quantize(group: Tensor) -> tuple[Tensor, Tensor]:

@@ -80,11 +80,12 @@ def test_logits_along_a_forced_sequence(folder, reference):
 
 @pytest.mark.parametrize(
     ("dtype", "quantization", "most"),
-    [("int16", None, 1e-4), ("bfloat16", None, 0.02), ("auto", "int8", 0.02)],
+    [("int16", None, 1e-4), ("bfloat16", None, 0.02), ("auto", None, 0.02), ("auto", "int8", 0.02)],
 )
 def test_lower_precision_stays_near_float32(folder, reference, dtype, quantization, most):
     expected = reference.answer(CHATS["two images"], **CASES["two images"][1])
-    pipeline = Pipeline(folder, kernels=choose_kernels(dtype, quantization=quantization))
+    kernels = quantization and choose_kernels(dtype, quantization=quantization)
+    pipeline = Pipeline(folder, dtype, kernels=kernels)
     logits = pipeline.forced_logits(pipeline.prepare(CHATS["two images"], 1), expected.tokens)
     exact, found = expected.logits.double().log_softmax(1), logits.double().log_softmax(1)
     assert 0 < (exact.exp() * (exact - found)).sum(1).mean() < most

@@ -1,11 +1,12 @@
 """int16 products, against the reference in float64 and against what float16 would lose."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.support.builds import LIBRARIES, WIDE, native_library
+from tests.support.builds import CROSSED, LIBRARIES, WIDE, native_library
 from tilewire_kernels import choice
 from tilewire_kernels.native.kernels import NativeKernels
 from tilewire_kernels.reference import Kernels
@@ -13,7 +14,7 @@ from tilewire_kernels.reference import Kernels
 EXACT = Kernels(torch.float64)
 
 
-@pytest.fixture(params=[*LIBRARIES, WIDE])
+@pytest.fixture(params=[*LIBRARIES, WIDE, CROSSED])
 def kernels(request):
     torch.manual_seed(0)
     return NativeKernels(torch.float32, native_library(request.param), int16=True)
@@ -51,6 +52,18 @@ def test_the_largest_possible_sums_do_not_overflow(kernels):
     for weight in x, -x:
         exact = x.double() @ weight.double().T
         torch.testing.assert_close(kernels.linear(weight)(x).double(), exact, atol=2e-3, rtol=5e-4)
+
+
+def test_crossed_sums_equal_plain_ones_where_the_largest_values_meet():
+    """A crossed sum adds each input to its neighbour's weight, and relies on wrapping around."""
+    torch.manual_seed(0)
+    spikes = torch.eye(300)
+    x = torch.cat([spikes, -spikes, spikes + spikes.roll(1, 1), torch.randn(40, 300).sign()])
+    plain, crossed = (
+        NativeKernels(torch.float32, native_library(name), int16=True).linear(x)(x)
+        for name in (WIDE, CROSSED)
+    )
+    assert torch.equal(plain, crossed)
 
 
 def test_an_outlier_coarsens_only_its_own_group(kernels):
@@ -93,6 +106,14 @@ def test_tile_attention_at_extremes(kernels):
     assert kernels.tile_attention(qkv, 1, 1).isnan().all()
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_tile_attention_whether_later_keys_dwarf_earlier_ones_or_the_reverse(kernels, order):
+    qkv = torch.randn(700, 3, 32)
+    qkv[:, 0, 0], qkv[:, 1, 0] = 30, torch.linspace(-30, 30, 700) * order
+    exact = EXACT.tile_attention(qkv.flatten(1).double(), 1, 1)
+    assert error(kernels.tile_attention(qkv.flatten(1), 1, 1), exact) < 5e-3
+
+
 @pytest.mark.parametrize(
     ("asked", "attention", "bfloat16", "vnni", "expected"),
     [
@@ -111,6 +132,32 @@ def test_int16_is_chosen_only_where_it_is_fastest_or_asked_for(
     monkeypatch.setattr(choice, "runnable_libraries", lambda: [library])
     monkeypatch.setattr(choice, "has_bfloat16_instructions", lambda: bfloat16)
     assert str(choice.choose_kernels(asked, attention=attention)).startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("crosses", "options", "expected"),
+    [
+        (True, {"for_tower": True}, "int16 and float32 on"),
+        (True, {}, "bfloat16 on"),
+        (False, {"for_tower": True}, "bfloat16 on"),
+        (True, {"for_tower": True, "quantization": "int8"}, "bfloat16 on"),
+        (True, {"for_tower": True, "attention": "reference"}, "bfloat16 on"),
+    ],
+)
+def test_int16_beats_bfloat16_only_in_a_tower_with_crossed_sums(
+    monkeypatch, crosses, options, expected
+):
+    library = SimpleNamespace(name="some", has_vnni=True, crosses=crosses)
+    monkeypatch.setattr(choice, "runnable_libraries", lambda: [library])
+    monkeypatch.setattr(choice, "has_bfloat16_instructions", lambda: True)
+    assert str(choice.choose_kernels("auto", **options)).startswith(expected)
+
+
+@pytest.mark.skipif("avx512_zen" not in LIBRARIES, reason="needs AVX-512 with bfloat16")
+def test_sums_are_crossed_on_amd_alone():
+    assert next(iter(LIBRARIES.values())).crosses == (
+        "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    )
 
 
 @pytest.mark.parametrize(

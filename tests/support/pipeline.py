@@ -30,11 +30,12 @@ class Pipeline:
         kernels=None,
         **settings,
     ):
+        self._tower_kernels = kernels or choose_kernels(dtype, for_tower=True)
         kernels = kernels or choose_kernels(dtype)
         model = open_model(str(folder), load_format, lora)
         self.description = model.description
         self.prompts = PromptBuilder(folder, model.description, dummy=load_format == "dummy")
-        self.encoder = encoder.Runner(model, kernels)
+        self.encoder = encoder.Runner(model, self._tower_kernels)
         self._kernels = kernels
         self._rank = load_rank(model, group, kernels, **settings)
         self.decoder = decoder.Runner(self._rank)
@@ -47,9 +48,9 @@ class Pipeline:
         pixels = [cut_tiles(image.data, tiling, budget, image.plan.grid) for image in prompt.images]
         encoded = [tile for image in pixels for tile in self.encoder.run(image)]
         embeddings = [
-            torch.frombuffer(bytearray(tile.data), dtype=self._kernels.dtype)
+            torch.frombuffer(bytearray(tile.data), dtype=self._tower_kernels.dtype)
             .view(tile.header.rows, tile.header.width)
-            .to(self._kernels.device)
+            .to(self._kernels.device, self._kernels.dtype)
             for tile in encoded
         ]
         tiles = [

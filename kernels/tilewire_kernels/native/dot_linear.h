@@ -17,14 +17,14 @@ struct Prefetch {
 
   Prefetch(const void* start, Index step) : at(static_cast<const char*>(start)), step(step) {}
   __attribute__((always_inline)) void advance() {
-    for (Index line = 0; line < PANEL_ROW_BYTES; line += 64) __builtin_prefetch(at + line, 0, 2);
+    prefetch<L2>(at, PANEL_ROW_BYTES);
     at += step;
   }
 };
 
 template <class Dot, class T>
-static void dot_task(const LinearCall<T>& call, Index first_row, Index rows, Index first_panel,
-                     Index end_panel) {
+static void dot_task(const LinearCall<T>& call, Rectangle task) {
+  const Index first_row = task.first_row, rows = task.rows;
   const Index groups = divide_up(call.depth, Dot::GROUP), strips = divide_up(rows, Dot::ROWS);
   auto* inputs = scratch<typename Dot::Inputs>(strips * groups);
   for (Index row = 0; row < rows; ++row) {
@@ -40,7 +40,7 @@ static void dot_task(const LinearCall<T>& call, Index first_row, Index rows, Ind
   const Index lead = strips == 1 ? STREAM_AHEAD_BYTES : panel_bytes;
   alignas(64) float storage[Dot::ROWS * PANEL];
   const Matrix<float> sums{storage, PANEL};
-  for (Index panel = first_panel; panel < end_panel; ++panel) {
+  for (Index panel = task.first_panel; panel < task.end_panel; ++panel) {
     const auto* weights = static_cast<const typename Dot::Weights*>(call.weights) + panel * groups;
     for (Index strip = 0; strip < strips; ++strip) {
       const Index row = strip * Dot::ROWS, height = std::min(Dot::ROWS, rows - row);
@@ -62,7 +62,6 @@ template <class Dot, class T>
 static void dot_linear(Team& team, const LinearCall<T>& call) {
   const Index strip_bytes = divide_up(call.depth, Dot::GROUP) * sizeof(typename Dot::Inputs);
   const Index task_strips = std::clamp<Index>(TASK_INPUT_BYTES / strip_bytes, 4, 16);
-  share_rectangles(team, call.rows, Dot::ROWS, task_strips, call.panels(), [&](Rectangle task) {
-    dot_task<Dot>(call, task.first_row, task.rows, task.first_panel, task.end_panel);
-  });
+  share_rectangles(team, call.rows, Dot::ROWS, task_strips, call.panels(),
+                   [&](Rectangle task) { dot_task<Dot>(call, task); });
 }

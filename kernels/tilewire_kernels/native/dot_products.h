@@ -4,6 +4,7 @@
 #include "vector.h"
 
 typedef uint32_t __attribute__((may_alias)) Word;
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
 // Adds each word's two products of int16 values.
 INLINE Ints add_pairs(Ints sums, Words a, Words b) {
@@ -23,13 +24,26 @@ INLINE Ints add_pairs(Ints sums, Words a, Words b) {
 #endif
 }
 
+// By Winograd's identity, a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1. This adds the first
+// term: one multiplication where there were two. Each sum in brackets must fit int16.
+INLINE Ints add_crossed_pairs(Ints sums, Words a0, Words a1, Words b0, Words b1) {
+#if defined(__AVX512VNNI__)
+  Words left, right;  // one block, or GCC adds far ahead and runs out of registers
+  asm("vpaddw %3, %6, %1; vpaddw %4, %5, %2; vpdpwssd %1, %2, %0"
+      : "+v"(sums), "=&v"(left), "=&v"(right)
+      : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
+  return sums;
+#else
+  return add_pairs(sums, (Words)((Shorts)a0 + (Shorts)b1), (Words)((Shorts)a1 + (Shorts)b0));
+#endif
+}
+
 // Adds each word's four products of bytes.
 INLINE Ints add_quads(Ints sums, Words unsigned_bytes, Words signed_bytes) {
 #ifdef __AVX512VNNI__
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
 #else
   // Through 16 bits, since the instruction that multiplies bytes directly saturates.
-  typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
   typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
   const UnsignedShorts a = (UnsignedShorts)unsigned_bytes, b = (UnsignedShorts)signed_bytes;
   sums = add_pairs(sums, (Words)(a & 0xff), (Words)((Shorts)(b << 8) >> 8));

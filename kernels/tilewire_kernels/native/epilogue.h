@@ -6,7 +6,9 @@
 #include "multiply.h"
 
 enum Activation : Index { IDENTITY, GELU_TANH, SILU_GATE, GELU };
-enum Format : Index { FLOATS, WIDENED_BFLOAT16, BFLOAT16_PAIRS, INT8_QUADS, INT16_PAIRS };
+enum Format : Index {
+  FLOATS, WIDENED_BFLOAT16, BFLOAT16_PAIRS, INT8_QUADS, INT16_PAIRS, INT16_CROSSED
+};
 
 struct LinearLayer {
   const void* weights;

@@ -12,6 +12,15 @@ static void with_type(bool bfloat16, Call call) {
 extern "C" {
 
 Index tilewire_lanes() { return LANES; }
+Index tilewire_crosses() { return int16::CROSSES; }
+
+Index tilewire_on_amd() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
+}
 
 void tilewire_linear(const LinearLayer* layer, const void* x, const void* residual, void* out,
                      Index rows, Index bfloat16) {

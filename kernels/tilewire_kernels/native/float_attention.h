@@ -11,8 +11,7 @@ INLINE void store_token(T* keys, T* values, Index offset, const T* key, const T*
 }
 
 // Turns the first `visible` scores into unnormalized weights, zeroes the rest, returns the sum.
-template <class Power>
-INLINE float soften(float* scores, Index visible, Index padded, Power power) {
+INLINE float soften(float* scores, Index visible, Index padded) {
   std::fill(scores + visible, scores + padded, -INFINITY);
   Floats left = splat(-INFINITY), right = left, sum{};
   for (Index i = 0; i < padded; i += PANEL) {
@@ -22,15 +21,12 @@ INLINE float soften(float* scores, Index visible, Index padded, Power power) {
   const float peak = largest_of(larger(left, right));
 #pragma GCC unroll 2
   for (Index i = 0; i < padded; i += LANES) {
-    const Floats weight = power(load(scores + i) - peak);
+    const Floats weight = power_of_two(load(scores + i) - peak);
     store(scores + i, weight);
     sum += weight;
   }
   return sum_of(sum);
 }
-
-// Off a power of two, or rows collide in the cache.
-INLINE Index score_stride(Index reach) { return divide_up(reach, BLOCK) * BLOCK + 16; }
 
 template <class T>
 INLINE Index bytes_to_next(const AttentionTask<T>& task, Index block, Index end_block) {
@@ -62,8 +58,7 @@ static void mix(const AttentionTask<T>& task, Matrix<float> scores, Index first,
   const Index dim = task.paged.head_dim, reach = task.reach(), blocks = divide_up(reach, BLOCK);
   alignas(64) float mixed[QUERY_ROWS * MAX_HEAD_DIM], totals[QUERY_ROWS];
   for (Index row = 0; row < task.rows; ++row)
-    totals[row] = soften(scores.row(row), task.visible(row), blocks * BLOCK,
-                         [](Floats x) { return power_of_two(x); });
+    totals[row] = soften(scores.row(row), task.visible(row), blocks * BLOCK);
 
   // Slots past `reach` hold leftovers, maybe NaN, which even a zero weight would let through.
   for (Index block = 0; block < blocks; ++block)

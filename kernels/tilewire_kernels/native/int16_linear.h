@@ -10,7 +10,6 @@ namespace int16 {
 
 constexpr Index PANELS = COLUMNS / PANEL;
 constexpr Index TASK_INPUT_BYTES = 600 << 10, TASK_STRIPS = 264 / ROWS;
-constexpr Index STEP_WORDS = std::min(8, LANES), STEP_BYTES = STEP_WORDS * ROW_BYTES;
 constexpr Index L2_AHEAD_BYTES = 1024, MEMORY_AHEAD_BYTES = 4096;
 
 // [groups, strips]
@@ -44,28 +43,27 @@ static void linear_task(const LinearCall<float>& call, Rectangle task) {
       for (Index strip = 0; strip < strips; ++strip) {
         const Index row = task.first_row + strip * ROWS;
         const Index height = std::min(ROWS, task.rows - strip * ROWS);
-        const Strip* x = inputs + g * strips + strip;
-        const Strip* next_x = last && strip == strips - 1 ? inputs : x + 1;
-        const Matrix<float> sums{storage + strip * ROWS * COLUMNS, COLUMNS};
+        float* sums = storage + strip * ROWS * COLUMNS;
+        const Index offset = row * call.columns + panel * out_columns;
 
         auto fetch = [&](Index step) __attribute__((always_inline)) {
           if (strip == 0) prefetch<L1>(this_group + step * STEP_BYTES, STEP_BYTES);
           if (strips == 1) return;
-          prefetch<L2>(next_group, share);  // the strips share it, so memory is never idle
-          next_group += share;
-          prefetch<L1>(next_x->words[0] + step * 8 * STEP_WORDS, 8 * STEP_WORDS * sizeof(Word));
-
-          const Index r = step / 2;
-          if (r >= height) return;
-          if (step % 2) return prefetch<L1>(sums.row(r), ROW_BYTES);
-          const Index offset = (row + r) * call.columns + panel * out_columns;
-          if (last) prefetch<L1>(call.out + offset, out_columns * sizeof(float));
-          if (last && call.residual) prefetch<L1>(call.residual + offset, ROW_BYTES);
+          const char* end = next_group + share;  // the strips share it, so memory is never idle
+#pragma GCC unroll 1
+          do prefetch<L2>(next_group, 1);
+          while ((next_group += 64) < end);
+          if (step >= height) return;
+          prefetch<L1>(sums + step * COLUMNS, ROW_BYTES);
+          if (!last) return;
+          prefetch<L1>(call.out + offset + step * call.columns, ROW_BYTES);
+          if (call.residual) prefetch<L1>(call.residual + offset + step * call.columns, ROW_BYTES);
         };
         with_height<ROWS>(height, [&](auto constant) {
-          multiply<constant(), STEP_WORDS>(*x, group, call.depth - g * GROUP, sums, g > 0, fetch);
+          const Strip& x = inputs[g * strips + strip];
+          multiply<constant()>(x, group, call.depth - g * GROUP, sums, g > 0, fetch);
         });
-        if (last) finish(call, sums, row, height, panel * PANELS, PANELS);
+        if (last) finish(call, {sums, COLUMNS}, row, height, panel * PANELS, PANELS);
       }
     }
   }

@@ -83,7 +83,7 @@ class NativeKernels(OneDnnKernels):
         if self._int8:
             form = Format.INT8_QUADS
         elif self._int16:
-            form = Format.INT16_PAIRS
+            form = Format.INT16_CROSSED if self._library.crosses else Format.INT16_PAIRS
         elif self._bfloat16 and self._library.multiplies_bfloat16:
             form = Format.BFLOAT16_PAIRS
         elif self._bfloat16 or weight.dtype == torch.bfloat16:

@@ -10,7 +10,7 @@ _POINTER, _INDEX = ctypes.c_void_p, ctypes.c_int64
 
 # By torch's name for the CPU's vector level, widest first.
 _BUILDS = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
-_VNNI, _DOT_PRODUCTS = "avx512_vnni", "avx512_bf16"
+_VNNI, _WITH_BFLOAT16 = "avx512_vnni", ("avx512_zen", "avx512_bf16")
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -57,8 +57,10 @@ class NativeLibrary:
         library = ctypes.CDLL(path)
         self.name = name
         self.lanes: int = library.tilewire_lanes()
-        self.multiplies_bfloat16 = name == _DOT_PRODUCTS
-        self.has_vnni = name in (_VNNI, _DOT_PRODUCTS)
+        self.multiplies_bfloat16 = name in _WITH_BFLOAT16
+        self.has_vnni = name in (_VNNI, *_WITH_BFLOAT16)
+        self.crosses = bool(library.tilewire_crosses())  # its int16 sums: see int16.h
+        self.suits_cpu = not self.crosses or bool(library.tilewire_on_amd())
         linear, norm, heads, batch, layers = map(
             ctypes.POINTER, (LinearStruct, NormStruct, HeadsStruct, BatchStruct, LayerStruct)
         )
@@ -80,9 +82,10 @@ def runnable_libraries() -> list[NativeLibrary]:
     if "avx512" in names and torch.cpu._is_vnni_supported():
         names.insert(0, _VNNI)
         if torch.cpu._is_avx512_bf16_supported():
-            names.insert(0, _DOT_PRODUCTS)
+            names[:0] = _WITH_BFLOAT16
     specs = {name: find_spec(f"{__package__}._{name}") for name in names}
-    return [NativeLibrary(name, s.origin) for name, s in specs.items() if s and s.origin]
+    built = [NativeLibrary(name, s.origin) for name, s in specs.items() if s and s.origin]
+    return sorted(built, key=lambda library: not library.suits_cpu)
 
 
 def address(tensor: torch.Tensor | None) -> int | None:

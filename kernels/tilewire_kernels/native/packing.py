@@ -1,6 +1,6 @@
 """Lays a linear layer's weights out in the order that the native products read them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 import torch
@@ -22,6 +22,7 @@ class Format(IntEnum):
     BFLOAT16_PAIRS = 2
     INT8_QUADS = 3
     INT16_PAIRS = 4
+    INT16_CROSSED = 5
 
 
 def pack(parts: Sequence[Tensor], lanes: int, form: Format, arena: Arena) -> Tensor:
@@ -56,10 +57,17 @@ def _as_words(panels: Tensor, lanes: int, form: Format) -> Tensor:
             values, scales = int8.quantize(pad(panels, (0, -panels.shape[2] % int8.GROUP)))
             quads = values.add_(128).to(torch.uint8).view(torch.int32)
             return torch.cat([quads, scales.view(torch.int32)], dim=3).flatten(2)
-        case Format.INT16_PAIRS:  # each group's scale, then words of depths j and j + lanes
-            rows = []
-            for group in pad(panels, (0, -panels.shape[2] % (2 * lanes))).split(int16.GROUP, dim=2):
-                values, scales = int16.quantize(group)
-                pairs = values.to(torch.int16).unflatten(2, (-1, 2, lanes)).mT.flatten(2)
-                rows += [scales.view(torch.int32), pairs.view(torch.int32)]
-            return torch.cat(rows, dim=2)
+        case Format.INT16_PAIRS | Format.INT16_CROSSED:
+            groups = pad(panels, (0, -panels.shape[2] % (2 * lanes))).split(int16.GROUP, dim=2)
+            crossed = form == Format.INT16_CROSSED
+            return torch.cat([r for g in groups for r in _int16_rows(g, lanes, crossed)], dim=2)
+
+
+def _int16_rows(group: Tensor, lanes: int, crossed: bool) -> Iterator[Tensor]:
+    """As in int16_rounding.h: the scale, any surplus, then words of depths j and j + lanes."""
+    values, scales = int16.quantize(group)
+    yield scales.view(torch.int32)
+    if crossed:
+        whole = values.int()
+        yield (whole[..., ::2] * whole[..., 1::2]).sum(2, keepdim=True, dtype=torch.int32)
+    yield values.to(torch.int16).unflatten(2, (-1, 2, lanes)).mT.flatten(2).view(torch.int32)

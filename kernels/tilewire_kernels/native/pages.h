@@ -11,6 +11,9 @@ constexpr Index BLOCK = 32;
 constexpr Index QUERY_ROWS = 48;  // (token, head) pairs that share one pass over the cache
 constexpr Index MAX_HEAD_DIM = 256;
 
+// Off a power of two, or rows collide in the cache.
+INLINE Index score_stride(Index reach) { return divide_up(reach, BLOCK) * BLOCK + 16; }
+
 struct Heads {
   Index heads, kv_heads, head_dim;
   Norm query_norm, key_norm;  // each without a weight if there is none

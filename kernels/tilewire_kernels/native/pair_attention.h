@@ -43,7 +43,7 @@ template <int ROWS>
 static void attend_strip(const AttentionTask<Bfloat16>& task, Index first) {
   const Index dim = task.paged.head_dim, squares = dim / PANEL;
   const Index reach = task.visible(first + ROWS - 1), blocks = divide_up(reach, BLOCK);
-  const Index stride = blocks * BLOCK + 16;  // off a power of two, or rows collide in the cache
+  const Index stride = score_stride(reach);
   const Matrix<float> scores{scratch<float, struct Scores>(ROWS * stride), stride};
   auto words = [](const void* data) { return static_cast<const Word*>(data); };
 

@@ -35,6 +35,26 @@ INLINE Floats larger(Floats a, Floats b) {
 #endif
 }
 
+// a * b + c. Left to the compiler, it may round once in one copy of a loop and twice in another.
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__) && LANES == 16
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__FMA__) && LANES == 8
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// The larger magnitude. It may drop a NaN.
+INLINE Floats larger_size(Floats a, Floats b) {
+#if defined(__AVX512DQ__) && LANES == 16
+  return _mm512_range_ps(a, b, 0b1011);
+#else
+  return larger((Floats)((Words)a & 0x7fffffff), (Floats)((Words)b & 0x7fffffff));
+#endif
+}
+
 template <class To, class From>
 INLINE To read_as(const From* source) {
   To value;
@@ -80,18 +100,20 @@ INLINE void store(T* target, Floats value, Index count) {
 
 // Joins a vector's halves until one lane is left.
 template <class Vector, class Join>
-INLINE float fold(Vector value, Join join) {
-  if constexpr (sizeof value == 2 * sizeof(float)) {
+INLINE auto fold(Vector value, Join join) {
+  using Lane = std::remove_reference_t<decltype(value[0])>;
+  if constexpr (sizeof value == 2 * sizeof(Lane)) {
     return join(value[0], value[1]);
   } else {
-    typedef float Half __attribute__((vector_size(sizeof value / 2)));
+    typedef Lane Half __attribute__((vector_size(sizeof value / 2)));
     Half halves[2];
     std::memcpy(halves, &value, sizeof value);
     return fold(join(halves[0], halves[1]), join);
   }
 }
 
-INLINE float sum_of(Floats value) {
+template <class Vector>
+INLINE auto sum_of(Vector value) {
   return fold(value, [](auto a, auto b) { return a + b; });
 }
 

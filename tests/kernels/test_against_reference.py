@@ -249,6 +249,20 @@ def test_attention_does_not_depend_on_the_threads_by_one_bit(request, dtype, nam
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
+def test_threads_that_help_each_other_change_no_bit(request, dtype, name):
+    """With more threads than cores, some fall behind and are helped."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    weight, inputs = torch.randn(3000, 300), torch.randn(4, 150, 300).to(dtype)
+    for int8, int16 in (True, False), (False, dtype == torch.float32):
+        layer = NativeKernels(dtype, LIBRARIES[name], int8, int16).linear(weight)
+        torch.set_num_threads(1)
+        alone = [layer(x) for x in inputs]
+        for threads in 2, 7:
+            torch.set_num_threads(threads)
+            assert all(map(torch.equal, [layer(x) for x in inputs], alone))
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
 def test_native_results_do_not_depend_on_the_batch_by_one_bit(monkeypatch, dtype, name):
     monkeypatch.setattr(native_kernels, "has_amx", bool)
     kernels = NativeKernels(dtype, LIBRARIES[name])

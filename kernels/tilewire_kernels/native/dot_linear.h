@@ -40,7 +40,7 @@ static void dot_task(const LinearCall<T>& call, Rectangle task) {
   const Index lead = strips == 1 ? STREAM_AHEAD_BYTES : panel_bytes;
   alignas(64) float storage[Dot::ROWS * PANEL];
   const Matrix<float> sums{storage, PANEL};
-  for (Index panel = task.first_panel; panel < task.end_panel; ++panel) {
+  for (Index panel; task.take(panel);) {
     const auto* weights = static_cast<const typename Dot::Weights*>(call.weights) + panel * groups;
     for (Index strip = 0; strip < strips; ++strip) {
       const Index row = strip * Dot::ROWS, height = std::min(Dot::ROWS, rows - row);

@@ -13,7 +13,7 @@ constexpr Index TASK_INPUT_BYTES = 600 << 10, TASK_STRIPS = 264 / ROWS;
 constexpr Index L2_AHEAD_BYTES = 1024, MEMORY_AHEAD_BYTES = 4096;
 
 // [groups, strips]
-static const Strip* round_inputs(const LinearCall<float>& call, Rectangle task) {
+static const Strip* round_inputs(const LinearCall<float>& call, const Rectangle& task) {
   const Index groups = divide_up(call.depth, GROUP), strips = divide_up(task.rows, ROWS);
   Strip* inputs = scratch<Strip>(groups * strips);
   for (Index row = 0; row < task.rows; ++row)
@@ -33,7 +33,7 @@ static void linear_task(const LinearCall<float>& call, Rectangle task) {
   const Strip* inputs = round_inputs(call, task);
   alignas(64) float storage[TASK_STRIPS * ROWS * COLUMNS];
 
-  for (Index panel = task.first_panel; panel < task.end_panel; ++panel) {
+  for (Index panel; task.take(panel);) {
     const Word* group = static_cast<const Word*>(call.weights) + panel * panel_words(call.depth);
     for (Index g = 0; g < groups; ++g, group += GROUP_WORDS) {
       const char* this_group = reinterpret_cast<const char*>(group) + lead;

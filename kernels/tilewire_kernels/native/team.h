@@ -50,7 +50,14 @@ class Team {
     return shared_.floats.data();
   }
 
+  // One of `threads`, which the tasks of a stage may share. None is above 0 between stages.
+  std::atomic<Index>& countdown(Index index) const { return shared_.countdowns[index].left; }
+
  private:
+  struct alignas(64) Countdown {
+    std::atomic<Index> left{0};
+  };
+
   // Tasks are numbered on through all stages.
   struct Shared {
     alignas(64) std::atomic<Index> claimed{0};
@@ -59,6 +66,7 @@ class Team {
     alignas(64) std::mutex mutex;
     std::condition_variable stage_ended;
     std::vector<float> floats;
+    std::vector<Countdown> countdowns = std::vector<Countdown>(omp_get_max_threads());
   };
 
   explicit Team(Shared& shared) : shared_(shared) {}

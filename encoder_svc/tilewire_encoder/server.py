@@ -17,6 +17,7 @@ from tilewire_encoder.batcher import Batcher, Encoded
 from tilewire_encoder.cache import TileCache
 from tilewire_encoder.cutting import Cutter
 from tilewire_encoder.encoder import Encoder
+from tilewire_encoder.heap import keep_freed_memory
 from tilewire_encoder.pixels import Pixels
 from tilewire_encoder.runner import Runner
 from tilewire_encoder.service import EncoderService
@@ -36,6 +37,7 @@ def _load(model: OpenModel, settings: EncoderSettings) -> Runner:
             for_tower=True,
         )
         runner = Runner(model, kernels, settings.max_batch_tiles)
+    keep_freed_memory()
     runner.warm_up()
     return runner
 

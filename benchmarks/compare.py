@@ -1,6 +1,7 @@
 """Tilewire beside its peers, and beside this machine's limits. Run with `make bench`."""
 
 import shlex
+import signal
 import sys
 import tempfile
 import traceback
@@ -115,6 +116,7 @@ def main(
     best_peers: int | None,
     logs: Path,
 ) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped too
     logs.mkdir(parents=True, exist_ok=True)
     chosen, problems = rows or ALL_ROWS, []
     if own := [row for row in against_peers.ROWS if row in chosen]:

@@ -53,7 +53,7 @@ def choose_kernels(
     """The fastest kernels for the device, by default the CPU. `dtype_name` may be "auto"."""
     device = device or torch.device("cpu")
     if dtype_name == "auto":
-        dtype_name = _best_dtype(device, attention, for_tower and not quantization)
+        dtype_name = _best_dtype(device, attention, for_tower)
     int16 = dtype_name == "int16"  # only the products: what lies between them is float32
     dtype: torch.dtype = torch.float32 if int16 else getattr(torch, dtype_name)
     if quantization or int16:
@@ -99,14 +99,14 @@ def _library_for(
     raise UnavailableError(f"{flag} {problem}; leave it out, or {remedy}")
 
 
-def _best_dtype(device: torch.device, attention: str, large_products: bool) -> str:
+def _best_dtype(device: torch.device, attention: str, for_tower: bool) -> str:
     """The fastest of 16 bits or more."""
     if device.type == "cpu":
         best = runnable_libraries()[:1] if attention == "auto" else []
         if not has_bfloat16_instructions():
             return "int16" if any(each.has_vnni for each in best) else "float32"
-        # A decode step is bound by memory instead, and int16 keeps its cache in float32.
-        if large_products and any(each.crosses for each in best):
+        # Not for a decoder: its steps are bound by memory, and int16 keeps its cache in float32.
+        if for_tower and any(each.crosses for each in best):
             return "int16"
     if device.type == "cuda" and torch.cuda.get_device_properties(device).major < _AMPERE:
         return "float16"

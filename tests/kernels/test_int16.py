@@ -140,7 +140,7 @@ def test_int16_is_chosen_only_where_it_is_fastest_or_asked_for(
         (True, {"for_tower": True}, "int16 and float32 on"),
         (True, {}, "bfloat16 on"),
         (False, {"for_tower": True}, "bfloat16 on"),
-        (True, {"for_tower": True, "quantization": "int8"}, "bfloat16 on"),
+        (True, {"for_tower": True, "quantization": "int8"}, "int16 and float32 on"),
         (True, {"for_tower": True, "attention": "reference"}, "bfloat16 on"),
     ],
 )

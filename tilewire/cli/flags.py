@@ -116,8 +116,8 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "dtype": (
         click.Choice(["auto", "float32", "bfloat16", "float16", "int16"]),
         "auto",
-        "What to compute in. auto is bfloat16, but int16 for the vision tower on AMD's CPUs. On a "
-        "CPU without bfloat16 instructions, it is int16 with AVX-512 VNNI, or else float32.",
+        "What to compute in. auto is the fastest of 16 bits or more for the device, which may "
+        "differ between the vision tower and the language model. The log names it.",
     ),
     "quantization": (
         click.Choice(["int8"]),

@@ -24,6 +24,7 @@ def archive(tmp_path_factory):
     return next(source.glob("dist/*.tar.gz"))
 
 
+@pytest.mark.timeout(900)  # it compiles every build of the kernels
 @pytest.mark.parametrize("compiler", [True, False])
 def test_an_install_answers_with_or_without_a_compiler(
     archive, tiny, reference, tmp_path, compiler

@@ -13,7 +13,6 @@ from tilewire.errors import StartupError
 from tilewire.model.catalog import describe
 from tilewire.model.files import locate
 from tilewire_gateway.prompt import PromptBuilder
-from tilewire_kernels.choice import choose_kernels
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -84,8 +83,7 @@ def test_logits_along_a_forced_sequence(folder, reference):
 )
 def test_lower_precision_stays_near_float32(folder, reference, dtype, quantization, most):
     expected = reference.answer(CHATS["two images"], **CASES["two images"][1])
-    kernels = quantization and choose_kernels(dtype, quantization=quantization)
-    pipeline = Pipeline(folder, dtype, kernels=kernels)
+    pipeline = Pipeline(folder, dtype, quantization=quantization)
     logits = pipeline.forced_logits(pipeline.prepare(CHATS["two images"], 1), expected.tokens)
     exact, found = expected.logits.double().log_softmax(1), logits.double().log_softmax(1)
     assert 0 < (exact.exp() * (exact - found)).sum(1).mean() < most

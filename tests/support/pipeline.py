@@ -1,5 +1,7 @@
 """The three tiers' real parts in one process, for tests that need logits or many settings."""
 
+from functools import partial
+
 import torch
 
 from tests.support.chats import messages
@@ -28,10 +30,12 @@ class Pipeline:
         lora=None,
         load_format="auto",
         kernels=None,
+        quantization=None,
         **settings,
     ):
-        self._tower_kernels = kernels or choose_kernels(dtype, for_tower=True)
-        kernels = kernels or choose_kernels(dtype)
+        choose = partial(choose_kernels, dtype, quantization=quantization)
+        self._tower_kernels = kernels or choose(for_tower=True)
+        kernels = kernels or choose()
         model = open_model(str(folder), load_format, lora)
         self.description = model.description
         self.prompts = PromptBuilder(folder, model.description, dummy=load_format == "dummy")

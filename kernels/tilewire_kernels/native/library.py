@@ -1,6 +1,8 @@
 """Finds the compiled kernels that this CPU can run, and binds them."""
 
 import ctypes
+from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -76,7 +78,8 @@ class NativeLibrary:
         self.stack.argtypes = [layers, _POINTER, batch, _POINTER, _POINTER, _INDEX, _INDEX]
 
 
-def runnable_libraries() -> list[NativeLibrary]:
+@cache
+def runnable_libraries() -> Sequence[NativeLibrary]:
     """Fastest first. Empty after an install without a compiler."""
     names = [*_BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",))]
     if "avx512" in names and torch.cpu._is_vnni_supported():

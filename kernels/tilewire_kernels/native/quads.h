@@ -21,7 +21,7 @@ struct Int8Quads {
         const Ints magnitude = (Ints)values[i] & 0x7fffffff;
         magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
       }
-      int32_t largest = 0, total = 0;
+      int32_t largest = 0;
       for (int lane = 0; lane < LANES; ++lane) largest = std::max(largest, +magnitudes[lane]);
       const float scale = scales[row] = std::max(read_as<float>(&largest) / 127, 1e-30f);
 
@@ -33,8 +33,7 @@ struct Int8Quads {
         std::memcpy(lines[row] + i * LANES, &bytes, LANES);
         totals += whole;
       }
-      for (int lane = 0; lane < LANES; ++lane) total += totals[lane];
-      starts[row] = -128 * total;
+      starts[row] = -128 * sum_of(totals);
     }
   };
 

@@ -50,7 +50,11 @@ struct Int8Quads {
       Ints left[HEIGHT], right[HEIGHT];
 #pragma GCC unroll 16
       for (int r = 0; r < HEIGHT; ++r) left[r] = right[r] = x->starts[r] + Ints{};
+#ifdef __AVX512VNNI__
 #pragma GCC unroll 16
+#else  // GCC would multiply far ahead of the additions, and keep the products in memory
+#pragma GCC unroll 1
+#endif
       for (Index k = 0; k < LINE_WORDS; ++k) {
         const Words low = read_as<Words>(weights->words + k * PANEL);
         const Words high = read_as<Words>(weights->words + k * PANEL + LANES);

@@ -102,15 +102,19 @@ def _library_for(
 def _best_dtype(device: torch.device, attention: str, for_tower: bool) -> str:
     """The fastest of 16 bits or more."""
     if device.type == "cpu":
+        floats = "bfloat16" if has_bfloat16_instructions() else "float32"
         best = runnable_libraries()[:1] if attention == "auto" else []
-        if not has_bfloat16_instructions():
-            return "int16" if any(each.has_vnni for each in best) else "float32"
-        # Not for a decoder: its steps are bound by memory, and int16 keeps its cache in float32.
-        if for_tower and any(each.crosses for each in best):
-            return "int16"
+        return "int16" if any(_int16_beats(floats, each, for_tower) for each in best) else floats
     if device.type == "cuda" and torch.cuda.get_device_properties(device).major < _AMPERE:
         return "float16"
     return "bfloat16"
+
+
+def _int16_beats(floats: str, library: NativeLibrary, for_tower: bool) -> bool:
+    """A small lead counts only in a tower, since a decoder's steps are bound by memory."""
+    if floats == "bfloat16":
+        return for_tower and library.crosses
+    return library.has_vnni or (for_tower and library.name != "baseline")
 
 
 def _gpu_kernels(

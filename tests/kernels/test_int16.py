@@ -153,6 +153,24 @@ def test_int16_beats_bfloat16_only_in_a_tower_with_crossed_sums(
     assert str(choice.choose_kernels("auto", **options)).startswith(expected)
 
 
+@pytest.mark.parametrize(
+    ("build", "for_tower", "expected"),
+    [
+        ("avx512", True, "int16 and float32 on"),
+        ("avx2", True, "int16 and float32 on"),
+        ("avx512", False, "float32 on"),
+        ("baseline", True, "float32 on"),
+    ],
+)
+def test_without_vnni_only_a_tower_on_wide_vectors_gets_int16(
+    monkeypatch, build, for_tower, expected
+):
+    library = SimpleNamespace(name=build, has_vnni=False)
+    monkeypatch.setattr(choice, "runnable_libraries", lambda: [library])
+    monkeypatch.setattr(choice, "has_bfloat16_instructions", bool)
+    assert str(choice.choose_kernels("auto", for_tower=for_tower)).startswith(expected)
+
+
 @pytest.mark.skipif("avx512_zen" not in LIBRARIES, reason="needs AVX-512 with bfloat16")
 def test_sums_are_crossed_on_amd_alone():
     assert next(iter(LIBRARIES.values())).crosses == (

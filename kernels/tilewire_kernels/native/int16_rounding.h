@@ -22,7 +22,7 @@ constexpr bool CROSSES = true;
 constexpr Index VECTORS = 2, ROWS = 8;
 #else
 constexpr bool CROSSES = false;
-constexpr Index VECTORS = 4, ROWS = LANES == 16 ? 6 : 2;
+constexpr Index VECTORS = 4, ROWS = LANES == 16 ? 6 : LANES == 8 ? 3 : 2;
 #endif
 constexpr Index COLUMNS = VECTORS * LANES, ROW_BYTES = COLUMNS * sizeof(Word);
 

@@ -26,7 +26,8 @@ def plot(path: Path, title: str, runs: Sequence[tuple[Summary, list[Trace]]], go
     rates.bar(places, [each.goodput_per_second for each in summaries], 0.5, label="within the goal")
     rates.set_xticks(places, [each.load for each in summaries])
     rates.set(title="Throughput and goodput", ylabel="requests/s")
-    rates.legend()
+    rates.margins(y=0.2)  # room for the legend above the bars
+    rates.legend(loc="upper center", ncols=2)
     figure.savefig(path)
 
 

@@ -96,7 +96,8 @@ def _step_ms(running: int) -> float:
         paused = time.perf_counter()
         weights.max()  # as the model does, it pushes the scheduler's objects out of the caches
         resumed = time.perf_counter()
-        if len(planner.commit(step, [1] * len(step))) != running:
+        planner.commit(step, [1] * len(step))
+        if len(step) != running:
             raise RuntimeError(f"not all {running} requests were running")
         del step
         return time.perf_counter() - resumed + paused - start

@@ -18,12 +18,14 @@ from tilewire.internal.v1.decoder_pb2 import (
 )
 from tilewire.serving import tracing
 from tilewire.serving.status import Context
-from tilewire.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, TokenLogprobs
+from tilewire.v1.inference_pb2 import (
+    FinishReason,
+)
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.engine import Engine
 from tilewire_decoder.pulls import Pulls
+from tilewire_decoder.sampler import Sample
 from tilewire_decoder.scheduling.request import Request
-from tilewire_decoder.scheduling.scheduler import Output
 
 if TYPE_CHECKING:
     from tilewire_decoder.grammars.compiler import Compiler
@@ -82,18 +84,15 @@ class Call:
     def abandon_pulls(self) -> None:
         self._pulls.abandon()
 
-    def emit(self, output: Output, logprobs: TokenLogprobs | None) -> None:
+    def emit(self, sample: Sample, finish_reason: FinishReason.ValueType) -> None:
         last = self._outbox[-1] if self._outbox else None
         if not (isinstance(last, GenerateResponse) and last.HasField("tokens")):
             self._post(last := GenerateResponse())
-        last.tokens.token_ids.append(output.token)
-        if logprobs is not None:
-            last.tokens.logprobs.append(logprobs)
+        last.tokens.token_ids.append(sample.token)
+        if sample.logprobs is not None:
+            last.tokens.logprobs.append(sample.logprobs)
         last.tokens.cached_tokens = self._request.cached_tokens or 0
-        if output.stopped or output.at_length:
-            last.tokens.finish_reason = (
-                FINISH_REASON_STOP if output.stopped else FINISH_REASON_LENGTH
-            )
+        last.tokens.finish_reason = finish_reason
         if self._stage == "prefill":
             self._enter("decode")
         self.abandon_pulls()  # the prompt is done, even if the prefix cache overtook a pull

@@ -13,14 +13,14 @@ from tilewire.progress import HEARTBEAT_SECONDS
 from tilewire.serving.metrics import STAGE_SECONDS
 from tilewire.serving.status import as_request_error
 from tilewire.serving.worker import ModelThread
-from tilewire.v1.inference_pb2 import TokenLogprobs
+from tilewire.v1.inference_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason
 from tilewire_decoder import metrics
 from tilewire_decoder.runner import Outcomes, Runner
 from tilewire_decoder.sampler import Sample
 from tilewire_decoder.scheduling.backlog import Bounds
 from tilewire_decoder.scheduling.buffer import Pull
 from tilewire_decoder.scheduling.request import Request
-from tilewire_decoder.scheduling.scheduler import Output, Scheduler
+from tilewire_decoder.scheduling.scheduler import Scheduler
 from tilewire_decoder.scheduling.step import Step
 
 Result = TypeVar("Result")
@@ -36,7 +36,7 @@ class Listener(Protocol):
     async def announce(self, alone: bool) -> None: ...
     def pull(self, tiles: range) -> None: ...
     def abandon_pulls(self) -> None: ...
-    def emit(self, output: Output, logprobs: TokenLogprobs | None) -> None: ...
+    def emit(self, sample: Sample, finish_reason: FinishReason.ValueType) -> None: ...
     def fail(self, error: RequestError) -> None: ...
 
 
@@ -166,8 +166,9 @@ class Engine:
         for chunk, outcome in zip(step, outcomes, strict=True):
             if isinstance(outcome, RequestError):
                 self._fail(chunk.request, outcome)
-            elif outcome:
+            elif outcome and not chunk.request.has_left:
                 samples[chunk.request] = outcome
         tokens = [outcome.token if isinstance(outcome, Sample) else None for outcome in outcomes]
-        for output in self._scheduler.commit(step, tokens):
-            self._listeners[output.request].emit(output, samples[output.request].logprobs)
+        endings = self._scheduler.commit(step, tokens)
+        for request, sample in samples.items():
+            self._listeners[request].emit(sample, endings.get(request, FINISH_REASON_UNSPECIFIED))

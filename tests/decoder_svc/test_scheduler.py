@@ -2,11 +2,13 @@
 
 import random
 import zlib
+from itertools import pairwise
 
 import pytest
 
 from tilewire.errors import RequestError
 from tilewire.sampling import Sampling
+from tilewire.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tilewire_decoder.scheduling.backlog import Bounds, queued_tokens, tokens_waiting_for_tiles
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer, Pull
@@ -205,6 +207,34 @@ def test_blocks_are_shared_only_up_to_the_first_difference_in_image_or_salt(imag
     request = world.add(5, ("a", 2), 4)
     world.run()
     assert request.cached_tokens == cached
+
+
+def test_block_keys_are_the_same_however_they_are_asked_for_and_cover_each_tile():
+    def keys(second_image, *cuts):
+        request = make_request(3, ("a", 1), (second_image, 1), 9)
+        return [key for cut in pairwise(cuts) for key in request.block_keys(*cut, BLOCK)]
+
+    whole = keys("b", 0, 6)
+    assert len(set(whole)) == 6
+    assert (keys("b", 0, 0, 1, 2, 5, 6), keys("b", 4, 6)) == (whole, whole[4:])
+    assert [a == b for a, b in zip(keys("c", 0, 6), whole, strict=True)] == [True] * 2 + [False] * 4
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "token", "reason"),
+    [
+        (2, 8, None),
+        (2, 9, FINISH_REASON_STOP),
+        (1, 8, FINISH_REASON_LENGTH),
+        (1, 9, FINISH_REASON_STOP),
+    ],
+)
+def test_a_stop_token_ends_an_answer_as_stopped_even_at_its_length(max_tokens, token, reason):
+    scheduler = World().scheduler
+    request = Request([1, 2], Sampling(max_tokens=max_tokens, stop_token_ids=frozenset([9])))
+    scheduler.add(request)
+    endings = scheduler.commit(scheduler.next_step(), [token])
+    assert (endings.get(request), request.has_left) == (reason, reason is not None)
 
 
 def test_an_answer_resumed_from_its_tokens_counts_them_against_the_limit():

@@ -1,9 +1,9 @@
 """One answer in the making, as the scheduler sees it."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 from tilewire.hashing import digest
@@ -30,7 +30,7 @@ class Tile:
 class Request:
     # A step reads every running request from cold memory, so what it needs lies together.
     __slots__ = (
-        "_block_keys", "_salt", "_tiles_by_block", "arrived", "blocks",
+        "_block_keys", "_keyed", "arrived", "blocks",
         "cached_tokens", "computed", "consumed", "final_length", "grammar", "has_begun", "has_left",
         "has_yielded", "probation", "prompt_length", "reserved", "sampling", "stop_token_ids",
         "tiles", "tokens", "turn", "vocabulary",
@@ -70,9 +70,8 @@ class Request:
         self.reserved = 0
         self.arrived: dict[int, Any] = {}
 
-        self._salt = salt
-        self._block_keys: list[bytes] = []
-        self._tiles_by_block: dict[int, list[Tile]] | None = None
+        self._block_keys = [digest(salt)]  # and then one for each block
+        self._keyed = 0  # the tiles that those keys cover
 
     @property
     def generated(self) -> int:
@@ -100,13 +99,12 @@ class Request:
 
     def block_keys(self, first: int, end: int, block_size: int) -> list[bytes]:
         """Each key covers every token and every tile's content up to the end of its block."""
-        if self._tiles_by_block is None:
-            self._tiles_by_block = defaultdict(list)
-            for tile in self.tiles:
-                self._tiles_by_block[tile.offset // block_size].append(tile)
-        keys = self._block_keys
-        for block in range(len(keys), end):
-            tokens = array("I", self.tokens[block * block_size : (block + 1) * block_size])
-            tiles = (digest(t.key, t.offset, t.rows) for t in self._tiles_by_block.get(block, ()))
-            keys.append(digest(keys[-1] if keys else digest(self._salt), tokens.tobytes(), *tiles))
-        return keys[first:end]
+        keys, tiles = self._block_keys, self.tiles
+        for stop in range(len(keys) * block_size, end * block_size + 1, block_size):
+            # Every part has a fixed length, so they can be joined and hashed in one call.
+            parts = keys[-1] + array("I", self.tokens[stop - block_size : stop]).tobytes()
+            while self._keyed < len(tiles) and (tile := tiles[self._keyed]).offset < stop:
+                parts += digest(tile.key, tile.offset, tile.rows)
+                self._keyed += 1
+            keys.append(sha256(parts).digest())
+        return keys[first + 1 : end + 1]

@@ -10,11 +10,11 @@ wait makes progress.
 
 from bisect import insort
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
 from tilewire.turns import turn_of
+from tilewire.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FinishReason
 from tilewire_decoder.scheduling.blocks import BlockPool
 from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
 from tilewire_decoder.scheduling.request import PENDING, Request
@@ -23,13 +23,7 @@ from tilewire_decoder.scheduling.step import Chunk, Step, inlays_of
 _TURN = attrgetter("turn")
 _SOLO_STEPS = 4  # in a row, before the other requests get one
 
-
-@dataclass(slots=True)
-class Output:
-    request: Request
-    token: int
-    stopped: bool
-    at_length: bool
+Endings = dict[Request, FinishReason.ValueType]
 
 
 class Scheduler:
@@ -75,30 +69,20 @@ class Scheduler:
     def next_step(self) -> Step:
         """Empty when every request waits for tiles."""
         self._grow_running()
-        active = [
-            request for request in self._running if request.runnable and not request.probation
-        ]
-        before = len(active)
-        self._admit(active)
+        decodes, prompts = self._runnable()
+        self._admit(len(decodes), prompts)
         while self._reserve_room():
-            self._admit(active)
-        if len(active) > before:
-            active.sort(key=_TURN)
+            self._admit(len(decodes), prompts)
 
         suspect = next((r for r in self._running if r.probation and r.runnable), None)
-        if suspect and (self._solo_steps < _SOLO_STEPS or not active):
-            active, self._solo_steps = [suspect], self._solo_steps + 1
+        if suspect and (self._solo_steps < _SOLO_STEPS or not (decodes or prompts)):
+            decodes, prompts, self._solo_steps = [], [suspect], self._solo_steps + 1
         else:
             self._solo_steps = 0
 
         # Decodes go first, so that a long prompt never stalls answers under way.
-        chunks: list[Chunk] = []
-        prompts, most = [], min(self._max_sequences, self._max_tokens)
-        for request in active:
-            if len(request.tokens) - request.computed > 1:  # `uncomputed`, without the call
-                prompts.append(request)
-            elif len(chunks) < most:
-                chunks.append(self._advance(request, 1))
+        most = min(self._max_sequences, self._max_tokens)
+        chunks = [self._advance(request, 1) for request in decodes[:most]]
         budget = self._max_tokens - len(chunks)
         for request in prompts[: self._max_sequences - len(chunks)]:
             if tokens := min(request.runnable, budget):
@@ -107,9 +91,9 @@ class Scheduler:
         self._tokens_done += self._max_tokens - budget
         return chunks
 
-    def commit(self, step: Step, tokens: Sequence[int | None]) -> list[Output]:
-        """`tokens` has an entry for each chunk: its sampled token, if it samples."""
-        outputs, size = [], self.pool.block_size
+    def commit(self, step: Step, tokens: Sequence[int | None]) -> Endings:
+        """`tokens` has each chunk's token, if it samples. Returns the requests that have ended."""
+        endings, size = {}, self.pool.block_size
         for chunk, token in zip(step, tokens, strict=True):
             request, end = chunk.request, chunk.end
             if request.has_left:
@@ -119,18 +103,31 @@ class Scheduler:
                 self._publish(chunk)
             if token is None:
                 continue
-            # No slice does both, since it would build a list for every token.
-            if at_length := end + 1 >= request.final_length:
-                request.tokens.append(token)
-            else:
+            if end + 1 < request.final_length:
                 request.tokens[end] = token
+            else:
+                request.tokens.append(token)
+                endings[request] = FINISH_REASON_LENGTH
+            if token in request.stop_token_ids:
+                endings[request] = FINISH_REASON_STOP
             if request.probation:
                 request.probation -= 1
-            stopped = token in request.stop_token_ids
-            outputs.append(Output(request, token, stopped, at_length))
-            if stopped or at_length:
-                self.remove(request)
-        return outputs
+        for request in endings:
+            self.remove(request)
+        return endings
+
+    def _runnable(self) -> tuple[list[Request], list[Request]]:
+        """Running requests that can share a step: those with one token to do, and the rest."""
+        decodes, prompts = [], []
+        for request in self._running:
+            if request.probation:
+                continue
+            uncomputed = len(request.tokens) - request.computed  # quicker than the property
+            if uncomputed == 1 and request.consumed == len(request.tiles):
+                decodes.append(request)
+            elif request.runnable:
+                prompts.append(request)
+        return decodes, prompts
 
     def _advance(self, request: Request, tokens: int) -> Chunk:
         start = request.computed
@@ -152,22 +149,22 @@ class Scheduler:
                 else:
                     self._preempt(next(self._idlers(request), self._running[-1]), request)
 
-    def _admit(self, active: list[Request]) -> None:
+    def _admit(self, decodes: int, prompts: list[Request]) -> None:
         """Starts queued requests in turn, while the step has budget and the pool blocks."""
-        if not self._queued or len(active) >= self._max_sequences:
+        room = self._max_sequences - decodes
+        if len(prompts) >= room:
             return
         # Prompts under way use up budget only for those whose turn comes after theirs.
-        prompts = sorted((r for r in active if r.uncomputed > 1), key=_TURN, reverse=True)
-        budget = self._max_tokens - (len(active) - len(prompts))
+        budget, under_way = self._max_tokens - decodes, prompts[::-1]
         for request in [request for request in self._queued if request.can_start]:
-            while prompts and prompts[-1].turn < request.turn:
-                budget -= prompts.pop().runnable
-            if budget <= 0 or len(active) >= self._max_sequences:
+            while under_way and under_way[-1].turn < request.turn:
+                budget -= under_way.pop().runnable
+            if budget <= 0 or len(prompts) >= room:
                 return
             if self._make_way(request):
                 self._start(request)
                 if not request.probation:
-                    active.append(request)
+                    insort(prompts, request, key=_TURN)
                     budget -= request.runnable
             elif request.can_start:  # so it lacks blocks, and nobody may overtake it
                 return

@@ -54,7 +54,7 @@ def _tower_metrics(engine: Engine) -> list[float]:
     text = get(f"{engine.url}/metrics")
     return [
         metric(text, "tilewire_encoder_tiles_total", source="tower"),
-        metric(text, "tilewire_stage_seconds_sum", stage="tower"),
+        metric(text, "tilewire_encoder_busy_seconds_total"),
     ]
 
 

@@ -1,8 +1,10 @@
 """Gathers tiles from all requests into batches for the tower, each in its turn."""
 
 import asyncio
+import time
 from bisect import insort
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from tilewire.embeddings import Embeddings
 from tilewire.errors import ReplicaLostError, RequestError
 from tilewire.serving.metrics import STAGE_SECONDS
 from tilewire.serving.status import as_request_error
+from tilewire_encoder import metrics
 from tilewire_encoder.pixels import Pixels
 
 # A failure is a value here: a shared future's exception might have nobody left to retrieve it.
@@ -35,6 +38,7 @@ class Batcher:
         self._max_tiles = max_tiles
         self._queue: list[_Job] = []
         self._has_work = asyncio.Event()
+        self._under_way, self._counted_until = 0, 0.0
 
     def submit(self, tile: int, pixels: Pixels, result: asyncio.Future[Packed], turn: int) -> None:
         """Cancelling `result` withdraws the tile."""
@@ -42,7 +46,7 @@ class Batcher:
         self._has_work.set()
 
     async def run(self, batches_at_once: int = 1) -> None:
-        """With two, one batch's copies and packing overlap the other's pass through the tower."""
+        """With two, one batch's copies, packing and waits overlap the other's work."""
         await asyncio.gather(*(self._work() for _ in range(batches_at_once)))
 
     async def _work(self) -> None:
@@ -59,9 +63,22 @@ class Batcher:
                 batch.append(job)
         return batch
 
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        """Counts the time in which passes overlap once."""
+        if not self._under_way:
+            self._counted_until = time.monotonic()
+        self._under_way += 1
+        try:
+            yield
+        finally:
+            self._under_way -= 1
+            start, self._counted_until = self._counted_until, time.monotonic()
+            metrics.BUSY_SECONDS.inc(self._counted_until - start)
+
     async def _run_batch(self, batch: list[_Job]) -> None:
         try:
-            with STAGE_SECONDS.labels("tower").time():
+            with self._busy(), STAGE_SECONDS.labels("tower").time():
                 outcomes = await self._encode([job.pixels for job in batch])
         except ReplicaLostError:
             raise

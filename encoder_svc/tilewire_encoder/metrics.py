@@ -13,6 +13,11 @@ QUEUED_TILES = _gauge("queued_tiles", "Tiles that a decoder waits for.")
 STAGED_TILES = _gauge("staged_tiles", "Tiles that count against --max-queued-tiles.")
 STAGED_BYTES = _gauge("staged_bytes", "Size of the staged image files.")
 CACHE_BYTES = _gauge("cache_bytes", "Size of the cached embeddings.")
+BUSY_SECONDS = Counter(
+    "tilewire_encoder_busy_seconds",
+    "Time in which any pass of the tower was under way.",
+    registry=REGISTRY,
+)
 TILES = Counter(
     "tilewire_encoder_tiles",
     "Tiles that were pulled, by where they came from: the cache, a shared encode or the tower.",

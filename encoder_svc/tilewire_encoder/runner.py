@@ -14,6 +14,7 @@ from tilewire.internal.v1.encoder_pb2 import Dtype, PullResponse
 from tilewire.model.opening import OpenModel
 from tilewire.model.weights import read_weights
 from tilewire_encoder.batcher import Encoded
+from tilewire_encoder.cores import Cores
 from tilewire_encoder.pixels import Pixels
 from tilewire_encoder.tower import VisionTower
 from tilewire_kernels.comparison import compare_tower_kernels
@@ -28,8 +29,10 @@ class Runner:
     def __init__(self, model: OpenModel, kernels: Kernels, batch_tiles: int | None = None) -> None:
         self.on_gpu = kernels.device.type == "cuda"
         self.fingerprints = model.checkpoint.fingerprints()
+        self._cores = Cores(torch.get_num_threads())
+        self.batches_at_once = 2 if self.on_gpu else min(2, self._cores.count)
         # On a CPU, more only pushes activations out of the cache, and holds finished tiles back.
-        usual = _GPU_BATCH_TILES if self.on_gpu else max(1, torch.get_num_threads() // 2)
+        usual = _GPU_BATCH_TILES if self.on_gpu else max(1, self._cores.count // 4)
         self.batch_tiles = batch_tiles or usual
         self._kernels = kernels
         self._tile_size = model.description.tiling.tile_size
@@ -57,7 +60,7 @@ class Runner:
 
     def launch(self, tiles: Sequence[Pixels]) -> Callable[[], list[Encoded]]:
         """Queues the work. The function, on any thread, waits for each tile's outcome."""
-        with self._guard():
+        with self._guard(), self._cores.sharing():
             try:
                 rows, finite = self._queue(tiles)
             except torch.OutOfMemoryError:
@@ -75,7 +78,7 @@ class Runner:
     def _queue(self, tiles: Sequence[Pixels]) -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
         transfers = self._kernels.transfers
         pixels = transfers.upload_aside(torch.from_numpy(np.stack(tiles)))
-        rows = self._tower(pixels).unflatten(0, (len(tiles), -1))
+        rows = self._tower(pixels, self._cores.take_share).unflatten(0, (len(tiles), -1))
         return transfers.download(rows), transfers.download(rows.isfinite().flatten(1).all(1))
 
     def _launch_halves(self, tiles: Sequence[Pixels]) -> Callable[[], list[Encoded]]:

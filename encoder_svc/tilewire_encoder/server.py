@@ -10,7 +10,7 @@ import torch
 from tilewire.errors import ReplicaLostError, stopping_the_start
 from tilewire.internal.v1.replica_pb2 import DescribeResponse, EncoderState
 from tilewire.model.opening import OpenModel, open_model
-from tilewire.serving.worker import HEALTH_SECONDS, Stopwatch, Worker
+from tilewire.serving.worker import HEALTH_SECONDS, ModelThread, Stopwatch, Worker
 from tilewire.settings import EncoderSettings
 from tilewire_encoder import metrics
 from tilewire_encoder.batcher import Batcher, Encoded
@@ -57,11 +57,17 @@ async def serve(settings: EncoderSettings) -> None:
     thread, stopwatch = worker.thread, worker.thread.stopwatch
     model = open_model(settings.model, settings.load_format, settings.lora)
     runner = await thread.run(_load, model, settings)
+    # A GPU's batches queue on one thread. A CPU's run side by side.
+    idle_threads = [thread if runner.on_gpu else ModelThread(), thread]
 
     async def encode(tiles: Sequence[Pixels]) -> list[Encoded]:
-        with stopwatch.timing():
-            collect = await thread.run(runner.launch, tiles)
-            return await asyncio.to_thread(collect) if runner.on_gpu else collect()
+        own = idle_threads.pop()
+        try:
+            with stopwatch.timing():
+                collect = await own.run(runner.launch, tiles)
+                return await asyncio.to_thread(collect) if runner.on_gpu else collect()
+        finally:
+            idle_threads.append(own)
 
     if (cache_bytes := settings.encoder_cache_bytes) is None:
         cache_bytes = 2 << 30 if runner.on_gpu else 256 << 20
@@ -93,6 +99,6 @@ async def serve(settings: EncoderSettings) -> None:
         service.NAME,
         service.add_to,
         describe_replica,
-        partial(batcher.run, 2 if runner.on_gpu else 1),
+        partial(batcher.run, runner.batches_at_once),
         partial(_end_when_stuck, stopwatch, settings.step_timeout),
     )

@@ -103,7 +103,7 @@ class VisionTower:
         else:
             self._projector.append(_linear("project", weights, kernels))
 
-    def __call__(self, pixels: Tensor) -> Tensor:
+    def __call__(self, pixels: Tensor, after_layer: Callable[[], None] = lambda: None) -> Tensor:
         """uint8 [tiles, side, side, 3] to [tiles * rows_per_tile, language width]."""
         tiles, width = len(pixels), self._spec.width
         x = self._embed(self._patches(pixels), residual=self._positions.repeat(tiles, 1))
@@ -112,6 +112,7 @@ class VisionTower:
         normed = self._first_norm(stream)
         for layer in self._layers:
             stream, normed = layer(stream, normed, tiles)
+            after_layer()
 
         patches = normed.view(tiles, -1, width)[:, len(self._class_tokens) :]
         x = merge_squares(patches.reshape(tiles, self._side, self._side, width), self._spec.merge)

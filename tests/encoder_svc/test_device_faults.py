@@ -25,11 +25,11 @@ def runner(internvl):
 def with_memory_for(runner, tiles):
     tower, sizes = runner._tower, []
 
-    def limited(pixels):
+    def limited(pixels, after_layer):
         sizes.append(len(pixels))
         if len(pixels) > tiles:
             raise torch.OutOfMemoryError
-        return tower(pixels)
+        return tower(pixels, after_layer)
 
     runner._tower = limited
     return sizes

@@ -171,7 +171,8 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "max_batch_tiles": (
         _COUNT,
         None,
-        "The most tiles in one pass of the tower. By default 16 on a GPU, else half the cores.",
+        "The most tiles in one pass of the tower, of which two run at once. By default 16 on a "
+        "GPU, else a quarter of the cores.",
     ),
     "encoder_cache_bytes": (
         _SIZE,

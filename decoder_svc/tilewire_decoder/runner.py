@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewire.errors import RequestError, StartupError, non_finite
 from tilewire.sampling import Sampling
+from tilewire_decoder.cores import Cores
 from tilewire_decoder.plan import Plan
 from tilewire_decoder.rank import Rank
 from tilewire_decoder.sampler import Row, Sample, sample
@@ -23,10 +24,12 @@ _DISCARDED = Row(Sampling(max_tokens=1, temperature=0), [], 0)
 
 
 class Runner:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: Rank, shared_cores: Cores | None = None) -> None:
         # Worth it where the host need not wait for the device. The interpreter follows suit.
         self.overlaps = rank.kernels.device.type == "cuda" or rank.kernels.replayable
+        self.encoder_is_busy = False
         self._rank = rank
+        self._shared_cores = shared_cores
         self._steps = 0
         self._sampled_rows: dict[Request, int] = {}
         self._sampled_tokens: Tensor | None = None
@@ -47,6 +50,8 @@ class Runner:
         It may follow the last step's `sample` before that step's tokens have reached the host.
         """
         self._steps += 1
+        if self._shared_cores:
+            self._shared_cores.take_share(self.encoder_is_busy)
         plan, inlays = Plan.of(self._steps, step, self._sampled_rows)
         group = self._rank.group
         with self._rank.guard(plan.number):

@@ -22,6 +22,7 @@ from tilewire.serving.worker import ModelThread, Worker
 from tilewire.settings import DecoderSettings, RankPlace
 from tilewire_decoder import metrics
 from tilewire_decoder.call import Call
+from tilewire_decoder.cores import shared_cores
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.engine import Engine
 from tilewire_decoder.group import Group
@@ -120,7 +121,7 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     rank = await thread.run(_load, model, settings, place)
     if place.rank:
         return await _follow(rank, thread)
-    runner = Runner(rank)
+    runner = Runner(rank, shared_cores(settings, rank.kernels.device))
     await thread.run(runner.self_test)
 
     pool, buffer = BlockPool(rank.blocks, BLOCK_SIZE), _buffer(description, rank)

@@ -300,3 +300,20 @@ def test_tokens_count_as_waiting_for_tiles_only_while_the_encoders_are_behind():
     assert (queued_tokens(prompts), tokens_waiting_for_tiles(prompts)) == (39, 39)
     world.deliver(), world.deliver(), world.step()
     assert (queued_tokens(prompts), tokens_waiting_for_tiles(prompts)) == (39, 0)
+
+
+def test_tiles_are_awaited_until_the_last_has_arrived_or_their_request_has_left():
+    world = World(budget=2)
+    world.add(("cat", 2), 1)
+    world.step()
+    world.deliver()
+    assert world.scheduler.awaits_tiles
+    world.deliver()
+    world.step()
+    assert (world.buffer.reserved_rows, world.scheduler.awaits_tiles) == (2 * ROWS, False)
+
+    leaving = world.add(("dog", 1), 1)
+    world.step()
+    assert world.scheduler.awaits_tiles
+    world.scheduler.remove(leaving)
+    assert not world.scheduler.awaits_tiles

@@ -52,6 +52,13 @@ class Scheduler:
         """The requests that have more to compute than their next token."""
         return [request for request in self._requests if request.uncomputed > 1]
 
+    @property
+    def awaits_tiles(self) -> bool:
+        """Whether any that were asked for have yet to arrive."""
+        return self.buffer.reserved_rows > 0 and any(
+            r.reserved - r.consumed > len(r.arrived) for r in self._requests
+        )
+
     def add(self, request: Request) -> None:
         self._find_prefix(request)
         request.turn = turn_of(self._tokens_done, request.uncomputed), next(self._arrivals)

@@ -18,9 +18,7 @@ from tilewire.internal.v1.decoder_pb2 import (
 )
 from tilewire.serving import tracing
 from tilewire.serving.status import Context
-from tilewire.v1.inference_pb2 import (
-    FinishReason,
-)
+from tilewire.v1.inference_pb2 import FinishReason
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.engine import Engine
 from tilewire_decoder.pulls import Pulls

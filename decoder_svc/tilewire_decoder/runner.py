@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewire.errors import RequestError, StartupError, non_finite
 from tilewire.sampling import Sampling
-from tilewire_decoder.cores import Cores
+from tilewire_decoder.cores import SharedCores
 from tilewire_decoder.plan import Plan
 from tilewire_decoder.rank import Rank
 from tilewire_decoder.sampler import Row, Sample, sample
@@ -24,7 +24,7 @@ _DISCARDED = Row(Sampling(max_tokens=1, temperature=0), [], 0)
 
 
 class Runner:
-    def __init__(self, rank: Rank, shared_cores: Cores | None = None) -> None:
+    def __init__(self, rank: Rank, shared_cores: SharedCores | None = None) -> None:
         # Worth it where the host need not wait for the device. The interpreter follows suit.
         self.overlaps = rank.kernels.device.type == "cuda" or rank.kernels.replayable
         self.encoder_is_busy = False

@@ -65,7 +65,7 @@ class Batcher:
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
-        """Counts the time in which passes overlap once."""
+        """Counts the time in which any pass runs, and not twice where two do."""
         if not self._under_way:
             self._counted_until = time.monotonic()
         self._under_way += 1
@@ -85,6 +85,7 @@ class Batcher:
         except Exception as error:
             outcomes = [as_request_error(error, "encoder")] * len(batch)
         self.encoded_tiles += len(batch)
+        metrics.FROM_TOWER.inc(len(batch))
         for job, outcome in zip(batch, outcomes, strict=True):
             if not job.result.done():
                 job.result.set_result(

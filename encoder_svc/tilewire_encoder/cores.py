@@ -28,6 +28,7 @@ class Cores:
     def take_share(self) -> None:
         """Within `sharing`. torch keeps the number of threads apart for each one that sets it."""
         passes = self._passes.copy()
-        share = max(1, len(range(passes.index(threading.get_ident()), self.count, len(passes))))
+        each, spare = divmod(self.count, len(passes))
+        share = max(1, each + (passes.index(threading.get_ident()) < spare))
         if share != torch.get_num_threads():
             torch.set_num_threads(share)

@@ -73,7 +73,6 @@ class Encoder:
             self._start(self._staging.get(image_key), new, turn)
         metrics.FROM_CACHE.inc(len(cached))
         metrics.FROM_SHARED.inc(len(missing) - len(new))
-        metrics.FROM_TOWER.inc(len(new))
 
         encodes = {tile: self._encodes[key] for tile, key in missing.items()}
         for encode in encodes.values():

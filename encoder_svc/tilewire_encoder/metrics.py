@@ -20,7 +20,7 @@ BUSY_SECONDS = Counter(
 )
 TILES = Counter(
     "tilewire_encoder_tiles",
-    "Tiles that were pulled, by where they came from: the cache, a shared encode or the tower.",
+    "Tiles by where they came from: the cache, a shared encode or a finished pass of the tower.",
     ["source"],
     registry=REGISTRY,
 )

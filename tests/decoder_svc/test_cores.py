@@ -7,7 +7,7 @@ import torch
 
 from tests.support.ranks import load_rank
 from tilewire.model.opening import open_model
-from tilewire_decoder.cores import Cores, shared_cores
+from tilewire_decoder.cores import SharedCores, shared_cores
 from tilewire_decoder.runner import Runner
 
 NEAR, FAR = "unix:encoder-0", "encoders:50051"
@@ -16,8 +16,8 @@ NEAR, FAR = "unix:encoder-0", "encoders:50051"
 @pytest.mark.parametrize(
     ("device", "ranks", "encoders", "threads", "cpus", "expected"),
     [
-        ("cpu", 1, [NEAR], 2, 2, Cores(2)),
-        ("cpu", 1, [NEAR, NEAR], 9, 16, Cores(9)),
+        ("cpu", 1, [NEAR], 2, 2, SharedCores(2)),
+        ("cpu", 1, [NEAR, NEAR], 9, 16, SharedCores(9)),
         ("cpu", 1, [NEAR], 8, 16, None),
         ("cpu", 1, [NEAR], 1, 1, None),
         ("cpu", 1, [NEAR, FAR], 2, 2, None),
@@ -36,7 +36,7 @@ def test_a_decoder_makes_room_only_for_encoders_that_need_its_cores(
 
 def test_steps_take_half_of_the_threads_for_as_long_as_the_encoder_is_busy(tiny, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    runner, seen = Runner(load_rank(open_model(str(tiny))), Cores(4)), []
+    runner, seen = Runner(load_rank(open_model(str(tiny))), SharedCores(4)), []
     for runner.encoder_is_busy in False, True, False:
         runner.self_test()
         seen.append(torch.get_num_threads())

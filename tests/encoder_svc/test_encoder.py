@@ -10,6 +10,7 @@ from tests.support.tiny import ROWS_PER_TILE, WIDTH
 from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1.encoder_pb2 import PullResponse, StageRequest
 from tilewire.model.opening import open_model
+from tilewire.serving.metrics import REGISTRY
 from tilewire.serving.worker import Stopwatch
 from tilewire.tiles import tile_key
 from tilewire_encoder.batcher import Batcher
@@ -102,6 +103,18 @@ async def test_concurrent_requests_share_one_encode_even_without_a_cache(tiny):
         r.let_through(100)
         first, *others = await asyncio.gather(*pulls)
         assert (others, len(set(first)), r.batcher.encoded_tiles) == ([first, first], 13, 13)
+
+
+async def test_tiles_that_were_withdrawn_do_not_count_as_the_towers(tiny):
+    def counted():
+        return REGISTRY.get_sample_value("tilewire_encoder_tiles_total", {"source": "tower"})
+
+    async with rig(tiny) as r:
+        before, tiles = counted(), r.encoder.pull(b"cat", range(13))
+        r.let_through(1)
+        await anext(tiles)
+        await tiles.aclose()
+        assert counted() - before == 1
 
 
 @pytest.mark.parametrize(("leaving", "encoded"), [(1, 13), (2, 1)])

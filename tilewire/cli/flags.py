@@ -171,7 +171,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "max_batch_tiles": (
         _COUNT,
         None,
-        "The most tiles in one pass of the tower, of which two run at once. By default 16 on a "
+        "The most tiles in one pass of the tower. Two passes run at once. By default 16 on a "
         "GPU, else a quarter of the cores.",
     ),
     "encoder_cache_bytes": (

@@ -52,7 +52,7 @@ class Stopwatch:
 
 
 class ModelThread:
-    """Loads and runs a model off the event loop. Just one: each thread gets an OpenMP pool."""
+    """Loads and runs a model off the event loop. Keep them few: each gets an OpenMP pool."""
 
     def __init__(self) -> None:
         self.stopwatch = Stopwatch()

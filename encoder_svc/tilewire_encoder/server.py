@@ -57,8 +57,7 @@ async def serve(settings: EncoderSettings) -> None:
     thread, stopwatch = worker.thread, worker.thread.stopwatch
     model = open_model(settings.model, settings.load_format, settings.lora)
     runner = await thread.run(_load, model, settings)
-    # A GPU's batches queue on one thread. A CPU's run side by side.
-    idle_threads = [thread if runner.on_gpu else ModelThread(), thread]
+    idle_threads = [thread if runner.queues else ModelThread(), thread]
 
     async def encode(tiles: Sequence[Pixels]) -> list[Encoded]:
         own = idle_threads.pop()

@@ -45,6 +45,7 @@ class TritonKernels(Kernels):
             del self.unproven["tile_attention"]
         for name in disabled:
             self.unproven.pop(name, None)
+        self.queues = True  # in the interpreter too, which is not thread-safe
         self.replayable = "decode" not in disabled
         self._chip = chip
         self._flash = flash

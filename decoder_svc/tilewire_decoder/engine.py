@@ -93,7 +93,8 @@ class Engine:
     def _next_step(self) -> Step:
         preemptions, step = self._scheduler.preemptions, self._scheduler.next_step()
         metrics.PREEMPTIONS.inc(self._scheduler.preemptions - preemptions)
-        self._runner.encoder_is_busy = self._scheduler.awaits_tiles
+        if self._runner.shared_cores:
+            self._runner.encoder_is_busy = self._scheduler.awaits_tiles
         for chunk in step:
             if not chunk.request.has_begun:
                 chunk.request.has_begun = True

@@ -27,9 +27,9 @@ class Runner:
     def __init__(self, rank: Rank, shared_cores: SharedCores | None = None) -> None:
         # Worth it where the host need not wait for the device. The interpreter follows suit.
         self.overlaps = rank.kernels.device.type == "cuda" or rank.kernels.replayable
+        self.shared_cores = shared_cores
         self.encoder_is_busy = False
         self._rank = rank
-        self._shared_cores = shared_cores
         self._steps = 0
         self._sampled_rows: dict[Request, int] = {}
         self._sampled_tokens: Tensor | None = None
@@ -50,8 +50,8 @@ class Runner:
         It may follow the last step's `sample` before that step's tokens have reached the host.
         """
         self._steps += 1
-        if self._shared_cores:
-            self._shared_cores.take_share(self.encoder_is_busy)
+        if self.shared_cores:
+            self.shared_cores.take_share(self.encoder_is_busy)
         plan, inlays = Plan.of(self._steps, step, self._sampled_rows)
         group = self._rank.group
         with self._rank.guard(plan.number):

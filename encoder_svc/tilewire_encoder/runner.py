@@ -30,7 +30,7 @@ class Runner:
         self.on_gpu = kernels.device.type == "cuda"
         self.fingerprints = model.checkpoint.fingerprints()
         self._cores = Cores(torch.get_num_threads())
-        self.queues = self.on_gpu or kernels.queues
+        self.queues = kernels.queues
         self.batches_at_once = 2 if self.queues else min(2, self._cores.count)
         # On a CPU, more only pushes activations out of the cache, and holds finished tiles back.
         usual = _GPU_BATCH_TILES if self.on_gpu else max(1, self._cores.count // 4)

@@ -16,7 +16,7 @@ def queued_tokens(prompts: Sequence[Request]) -> int:
 def tokens_waiting_for_tiles(prompts: Sequence[Request]) -> float:
     """The part of the backlog that more encoders would clear, and more decoders would not."""
     reserved = [request.reserved - request.consumed for request in prompts]
-    awaited = [room - len(request.arrived) for room, request in zip(reserved, prompts, strict=True)]
+    awaited = [request.awaited_tiles for request in prompts]
     # A request without room in the buffer waits for whatever those that have the room wait for.
     share = sum(awaited) / max(1, sum(reserved))
     return sum(

@@ -82,6 +82,11 @@ class Request:
         return len(self.tokens) - self.computed
 
     @property
+    def awaited_tiles(self) -> int:
+        """Those that were asked for and have yet to arrive."""
+        return self.reserved - self.consumed - len(self.arrived)
+
+    @property
     def runnable(self) -> int:
         """How many tokens could be computed now. 0 means that it only waits for a tile."""
         index = self.consumed

@@ -54,10 +54,7 @@ class Scheduler:
 
     @property
     def awaits_tiles(self) -> bool:
-        """Whether any that were asked for have yet to arrive."""
-        return self.buffer.reserved_rows > 0 and any(
-            r.reserved - r.consumed > len(r.arrived) for r in self._requests
-        )
+        return self.buffer.reserved_rows > 0 and any(r.awaited_tiles for r in self._requests)
 
     def add(self, request: Request) -> None:
         self._find_prefix(request)

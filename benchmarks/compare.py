@@ -47,13 +47,13 @@ def _transformers() -> tuple[str, str]:
 
 
 def _against_peers(
-    rows: list[str], peers: list[tuple[str, str]], rounds: int, best_peers: int | None, logs: Path
+    rows: list[str], field: list[tuple[str, str]], rounds: int, best_peers: int | None, logs: Path
 ) -> list[str]:
-    """Prints the table, and returns the problems."""
+    """Prints the table, and returns the problems. Tilewire is the first of the `field`."""
     engines = []
     contest = against_peers.Contest(engines, rows)
     with ExitStack() as stack:
-        for name, how in [("Tilewire", tilewire_command()), *peers]:
+        for name, how in field:
             print(f"starting {name}", file=sys.stderr)
             try:
                 with ExitStack() as own:
@@ -108,19 +108,29 @@ def _against_limits(rows: list[str], rounds: int, logs: Path) -> list[str]:
     type=click.IntRange(0),
     help="After the first round, run each row with only this many of its best peers.",
 )
+@click.option(
+    "--performance-mode",
+    "mode",
+    default="throughput",
+    show_default=True,
+    help="Tilewire's, beside its peers. It matters only for images/s.",
+)
 @click.option("--logs", type=Path, default="build/bench", show_default=True, help="For the peers'.")
 def main(
     rows: tuple[str, ...],
     rounds: int,
     peers: tuple[tuple[str, str], ...],
     best_peers: int | None,
+    mode: str,
     logs: Path,
 ) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped too
     logs.mkdir(parents=True, exist_ok=True)
     chosen, problems = rows or ALL_ROWS, []
     if own := [row for row in against_peers.ROWS if row in chosen]:
-        problems += _against_peers(own, [*peers] or [_transformers()], rounds, best_peers, logs)
+        ours = "Tilewire", tilewire_command(MODEL, f"--performance-mode={mode}")
+        field = [ours, *(peers or [_transformers()])]
+        problems += _against_peers(own, field, rounds, best_peers, logs)
     if own := [row for row in LIMITED_ROWS if row in chosen]:
         problems += _against_limits(own, rounds, logs)
     for problem in problems:

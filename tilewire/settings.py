@@ -51,6 +51,7 @@ class DecoderSettings(WorkerSettings):
     max_model_len: int | None
     max_num_batched_tokens: int | None
     max_num_seqs: int
+    performance_mode: str
     max_queued_tokens: int | None
     max_queued_requests: int
     kv_cache_memory_bytes: int | None

@@ -42,13 +42,19 @@ class Listener(Protocol):
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, thread: ModelThread, bounds: Bounds
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        thread: ModelThread,
+        bounds: Bounds,
+        patience: float,  # seconds that decodes may wait for a fuller step
     ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._thread = thread
         self._under_way: tuple[Step, Callable[[], Outcomes]] | None = None
         self._bounds = bounds
+        self._patience = patience
         self._listeners: dict[Request, Listener] = {}
         self._changed = asyncio.Event()
 
@@ -70,10 +76,11 @@ class Engine:
         self._changed.set()
 
     async def run(self) -> None:
-        next_heartbeat = 0.0
+        next_heartbeat = decodes_due = 0.0
         while True:
             self._changed.clear()
-            started, step = time.monotonic(), self._next_step()
+            started = time.monotonic()
+            step = self._next_step(is_patient=started < decodes_due)
             if step and step[0].request.probation:
                 await self._run_alone(step)
             elif step and self._runner.overlaps:
@@ -89,9 +96,10 @@ class Engine:
                         await self._changed.wait()
             if step:
                 _STEP_SECONDS.observe(time.monotonic() - started)
+                decodes_due = time.monotonic() + self._patience
 
-    def _next_step(self) -> Step:
-        preemptions, step = self._scheduler.preemptions, self._scheduler.next_step()
+    def _next_step(self, is_patient: bool) -> Step:
+        preemptions, step = self._scheduler.preemptions, self._scheduler.next_step(is_patient)
         metrics.PREEMPTIONS.inc(self._scheduler.preemptions - preemptions)
         if self._runner.shared_cores:
             self._runner.encoder_is_busy = self._scheduler.awaits_tiles

@@ -22,7 +22,7 @@ from tilewire.serving.worker import ModelThread, Worker
 from tilewire.settings import DecoderSettings, RankPlace
 from tilewire_decoder import metrics
 from tilewire_decoder.call import Call
-from tilewire_decoder.cores import shared_cores
+from tilewire_decoder.cores import patience, shared_cores
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.engine import Engine
 from tilewire_decoder.group import Group
@@ -129,7 +129,7 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     metrics.report(scheduler)
     usual_tokens = 1 << 17 if rank.kernels.device.type == "cpu" else 1 << 20
     bounds = Bounds(settings.max_queued_tokens or usual_tokens, settings.max_queued_requests)
-    engine = Engine(scheduler, runner, thread, bounds)
+    engine = Engine(scheduler, runner, thread, bounds, patience(settings, rank.kernels.device))
     intake = Intake(
         rank.fingerprints,
         language.vocabulary,

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.ranks import load_rank
 from tilewire.model.opening import open_model
-from tilewire_decoder.cores import SharedCores, shared_cores
+from tilewire_decoder.cores import SharedCores, patience, shared_cores
 from tilewire_decoder.runner import Runner
 
 NEAR, FAR = "unix:encoder-0", "encoders:50051"
@@ -32,6 +32,20 @@ def test_a_decoder_makes_room_only_for_encoders_that_need_its_cores(
     monkeypatch.setattr(os, "cpu_count", lambda: cpus)
     settings = SimpleNamespace(tensor_parallel_size=ranks, encoder=encoders)
     assert shared_cores(settings, torch.device(device)) == expected
+
+
+@pytest.mark.parametrize(
+    ("mode", "device", "encoders", "seconds"),
+    [
+        ("throughput", "cpu", [NEAR], 1),
+        ("balanced", "cpu", [NEAR], 0),
+        ("throughput", "cpu", [NEAR, FAR], 0),
+        ("throughput", "cuda", [NEAR], 0),
+    ],
+)
+def test_decodes_wait_only_if_asked_and_an_encoder_gains(mode, device, encoders, seconds):
+    settings = SimpleNamespace(performance_mode=mode, encoder=encoders)
+    assert patience(settings, torch.device(device)) == seconds
 
 
 def test_steps_take_half_of_the_threads_for_as_long_as_the_encoder_is_busy(tiny, request):

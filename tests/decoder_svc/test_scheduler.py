@@ -64,8 +64,8 @@ class World:
         self.scheduler.add(request := make_request(*parts, **options))
         return request
 
-    def step(self, meanwhile=lambda: None):
-        step = self.scheduler.next_step()
+    def step(self, meanwhile=lambda: None, is_patient=False):
+        step = self.scheduler.next_step(is_patient)
         for order in self.buffer.take_orders():
             if isinstance(order, Pull):
                 self.in_flight += [(order.request, index) for index in order.tiles]
@@ -140,7 +140,7 @@ def test_any_mix_of_requests_under_any_limits_ends_with_the_right_tokens_and_lea
             for _ in range(rng.randrange(12)):
                 if world.in_flight and rng.random() < 0.6:
                     world.deliver(rng.randrange(len(world.in_flight)))
-                world.step(sometimes_cancel)
+                world.step(sometimes_cancel, is_patient=seed % 3 == 0)
         world.run()
 
         assert [answer(r) for r in requests] == [right_answer(r) for r in requests], seed
@@ -158,6 +158,34 @@ def test_prefill_starts_on_the_first_tile_and_shares_its_step_with_decodes():
     world.deliver()
     step = world.step()
     assert [(c.request, c.start, c.end) for c in step] == [(talker, 2, 3), (looker, 0, 1 + ROWS)]
+
+
+def test_patient_decodes_wait_for_a_prefill_to_join_and_only_while_one_is_coming():
+    world = World()
+    talker, looker = world.add(2, max_tokens=9), world.add(("a", 2), 1)
+
+    def patient_step():
+        return [chunk.request for chunk in world.step(is_patient=True)]
+
+    assert patient_step() == [talker]  # its prompt
+    for _ in range(2):
+        assert patient_step() == []
+        world.deliver()
+        assert patient_step() == [talker, looker]
+    assert patient_step() == [talker, looker]
+
+
+@pytest.mark.parametrize(
+    ("answers", "generated", "waits"), [(15, 255, True), (16, 1, False), (1, 256, False)]
+)
+def test_neither_a_full_batch_nor_a_long_answer_waits(answers, generated, waits):
+    world = World(blocks=2000)
+    for _ in range(answers):
+        world.add(1, max_tokens=999)
+    world.add(("a", 1), 1)
+    for _ in range(generated):
+        world.step()
+    assert len(world.step(is_patient=True)) == (0 if waits else answers)
 
 
 @pytest.mark.parametrize("tiles_arrived", [0, 1])

@@ -129,7 +129,8 @@ def test_every_flag_of_a_tier_is_set_by_the_chart_or_open_to_users():
         offered = {*schema[f"{tier}Flags"]["propertyNames"]["enum"]}
         used = {re.match(r"--([\w-]+)", word)[1] for word in set_by_chart[tier]["args"][2:]}
         assert offered & used == {"host", "log-format"}
-        assert offered | used == known - {"api-key", "grpc-socket", "device-ids", "master-port"}
+        needless = {"api-key", "grpc-socket", "device-ids", "master-port", "performance-mode"}
+        assert offered | used == known - needless
 
 
 def test_values_reach_the_command_line_as_they_were_typed():

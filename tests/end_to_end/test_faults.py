@@ -4,6 +4,7 @@ import base64
 import socket
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -126,6 +127,25 @@ def test_prefill_starts_on_the_first_tile_and_the_wait_delays_no_other(tiers, pr
         assert_neighbours_finish(tiers, reference)
     answer = [token for piece in stream for token in piece.choice.token_ids]
     assert answer == reference.answer(VICTIM).tokens
+
+
+def test_in_throughput_mode_answers_wait_for_others_tiles_but_not_for_ever(
+    tiny, proxy, reference, tmp_path
+):
+    talk = ask(QUESTION)
+    with (
+        proxy_to(proxy.address, socket=f"unix:{tmp_path}/e") as near,
+        separate_tiers(tiny, [near.address], "--performance-mode=throughput") as tiers,
+    ):
+        with held_after_one_tile(near):
+            stream = tiers.stream(VICTIM)
+            wait_for_first_tile_to_be_prefilled(tiers)
+            asked = time.monotonic()
+            assert tokens(tiers.generate(talk, max_tokens=3)) == reference.answer(talk).tokens[:3]
+            assert time.monotonic() - asked >= 2  # a second before each of its two decodes
+            assert tiers.state("decoder").reserved_rows == 16 * 16
+        answer = [token for piece in stream for token in piece.choice.token_ids]
+        assert answer == reference.answer(VICTIM).tokens
 
 
 def test_cancelling_in_mid_prefill_frees_everything_in_both_tiers(tiers, proxy):

@@ -38,12 +38,13 @@ def _relay(call, context):
 
 
 @contextmanager
-def proxy_to(address):
+def proxy_to(address, socket=None):
     with grpc.insecure_channel(address) as channel:
         proxy, server = Proxy(channel), grpc.server(ThreadPoolExecutor(64))
         encoder_pb2_grpc.add_EncoderServiceServicer_to_server(proxy, server)
         replica_pb2_grpc.add_ReplicaServiceServicer_to_server(proxy, server)
-        proxy.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        port = server.add_insecure_port(socket or "127.0.0.1:0")
+        proxy.address = socket or f"127.0.0.1:{port}"
         server.start()
         try:
             yield proxy

@@ -98,6 +98,12 @@ def test_ctrl_c_during_the_imports_prints_no_traceback(tmp_path):
     assert (result.returncode, result.stderr) == (-signal.SIGINT, "")
 
 
+@pytest.mark.parametrize(("command", "mode"), [("serve", "balanced"), ("batch", "throughput")])
+def test_only_a_batch_job_favours_throughput_unasked(command, mode):
+    defaults = {option.name: option.default for option in main.commands[command].params}
+    assert defaults["performance_mode"] == mode
+
+
 def test_every_flag_has_a_variable():
     options = [
         option

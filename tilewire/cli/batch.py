@@ -20,6 +20,7 @@ from tilewire.errors import StartupError, stopping_the_start
 _SOME_FAILED = 3
 _PRIVATE = {"host": "127.0.0.1", "port": 0, "grpc_port": 0}
 _SHARED_FLAGS = ["max_tokens", "max_dynamic_patch", "log_level"]
+_OWN_DEFAULTS = {"performance_mode": {"default": "throughput"}}  # nobody watches these tokens come
 _FILE = partial(click.Path, dir_okay=False, path_type=Path)
 
 
@@ -44,13 +45,14 @@ _OPTIONS = [
 
 def batch_command(serve_flags: Sequence[str]) -> click.Command:
     engine_flags = [name for name in serve_flags if name not in [*_PRIVATE, *_SHARED_FLAGS]]
+    flags = [flag(name, **_OWN_DEFAULTS.get(name, {})) for name in [*_SHARED_FLAGS, *engine_flags]]
     source = click.Argument(
         ["source"], type=click.Path(exists=True, path_type=Path), metavar="INPUT"
     )
     return click.Command(
         "batch",
         callback=partial(_batch, engine_flags),
-        params=[source, *_OPTIONS, *map(flag, [*_SHARED_FLAGS, *engine_flags]), TRUST_REMOTE_CODE],
+        params=[source, *_OPTIONS, *flags, TRUST_REMOTE_CODE],
         help="Answer every image in a folder, or row in a manifest.\n\n"
         "INPUT is a folder, or a CSV or JSONL file with the columns id, image and prompt. "
         "The same command resumes a job that was stopped.",

@@ -202,6 +202,12 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "The most tokens in one step. By default 8192 on a GPU, else 512.",
     ),
     "max_num_seqs": (_COUNT, 256, "The most requests in one step."),
+    "performance_mode": (
+        click.Choice(["balanced", "throughput"]),
+        "balanced",
+        "Where the tiers share a CPU, throughput answers more images in the same time: while "
+        "others' images are being encoded, an answer waits up to a second for each token.",
+    ),
     "max_queued_tokens": (
         _COUNT,
         None,

@@ -22,8 +22,14 @@ from tilewire_decoder.scheduling.step import Chunk, Step, inlays_of
 
 _TURN = attrgetter("turn")
 _SOLO_STEPS = 4  # in a row, before the other requests get one
+_FULL_BATCH = 16  # decodes; with fewer, a CPU spends most of their step on reading the weights
+_PATIENT_TOKENS = 256  # of an answer, so that waiting cannot use up a long one's deadline
 
 Endings = dict[Request, FinishReason.ValueType]
+
+
+def _can_wait(decodes: Sequence[Request]) -> bool:
+    return len(decodes) < _FULL_BATCH and all(r.generated < _PATIENT_TOKENS for r in decodes)
 
 
 class Scheduler:
@@ -70,8 +76,11 @@ class Scheduler:
             (self._running if request.blocks else self._queued).remove(request)
             self._release(request)
 
-    def next_step(self) -> Step:
-        """Empty when every request waits for tiles."""
+    def next_step(self, is_patient: bool = False) -> Step:
+        """Empty when every request waits for tiles.
+
+        If it `is_patient`, a few decodes wait with them, to share a step with their prefill.
+        """
         self._grow_running()
         decodes, prompts = self._runnable()
         self._admit(len(decodes), prompts)
@@ -83,6 +92,8 @@ class Scheduler:
             decodes, prompts, self._solo_steps = [], [suspect], self._solo_steps + 1
         else:
             self._solo_steps = 0
+        if is_patient and not prompts and _can_wait(decodes) and self.awaits_tiles:
+            return []
 
         # Decodes go first, so that a long prompt never stalls answers under way.
         most = min(self._max_sequences, self._max_tokens)

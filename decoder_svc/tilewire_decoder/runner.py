@@ -25,8 +25,7 @@ _DISCARDED = Row(Sampling(max_tokens=1, temperature=0), [], 0)
 
 class Runner:
     def __init__(self, rank: Rank, shared_cores: SharedCores | None = None) -> None:
-        # Worth it where the host need not wait for the device. The interpreter follows suit.
-        self.overlaps = rank.kernels.device.type == "cuda" or rank.kernels.replayable
+        self.overlaps = rank.kernels.queues  # since the host need not wait for the device
         self.shared_cores = shared_cores
         self.encoder_is_busy = False
         self._rank = rank

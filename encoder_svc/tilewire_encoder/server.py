@@ -54,16 +54,16 @@ async def _end_when_stuck(stopwatch: Stopwatch, seconds: float) -> None:
 async def serve(settings: EncoderSettings) -> None:
     worker = Worker("encoder", settings)
     await worker.check_ports()
-    thread, stopwatch = worker.thread, worker.thread.stopwatch
+    thread, stopwatch = worker.thread, worker.stopwatch
     model = open_model(settings.model, settings.load_format, settings.lora)
     runner = await thread.run(_load, model, settings)
-    idle_threads = [thread if runner.queues else ModelThread(), thread]
+    idle_threads = [thread if runner.queues else ModelThread(stopwatch), thread]
 
     async def encode(tiles: Sequence[Pixels]) -> list[Encoded]:
         own = idle_threads.pop()
         try:
+            collect = await own.run(runner.launch, tiles)
             with stopwatch.timing():
-                collect = await own.run(runner.launch, tiles)
                 return await asyncio.to_thread(collect) if runner.on_gpu else collect()
         finally:
             idle_threads.append(own)

@@ -54,13 +54,13 @@ class Stopwatch:
 class ModelThread:
     """Loads and runs a model off the event loop. Keep them few: each gets an OpenMP pool."""
 
-    def __init__(self) -> None:
-        self.stopwatch = Stopwatch()
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="model")
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         loop = asyncio.get_running_loop()
-        with self.stopwatch.timing():
+        with self._stopwatch.timing():
             return await loop.run_in_executor(self._executor, function, *arguments)
 
 
@@ -77,7 +77,8 @@ class _ReplicaService(replica_pb2_grpc.ReplicaServiceServicer):
 
 class Worker:
     def __init__(self, tier: str, settings: WorkerSettings) -> None:
-        self.thread = ModelThread()
+        self.stopwatch = Stopwatch()
+        self.thread = ModelThread(self.stopwatch)
         self._tier = tier
         self._settings = settings
         self._identity = Identity.between_tiers(settings)  # before a load that may take minutes
@@ -142,7 +143,7 @@ class Worker:
             )
 
     def _is_stalled(self) -> bool:
-        return self.thread.stopwatch.longest > self._settings.stall_timeout
+        return self.stopwatch.longest > self._settings.stall_timeout
 
     def _problem(self) -> str | None:
         return "draining" if self._calls.draining else "stalled" if self._is_stalled() else None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
-CPU_KV_BYTES = 768 << 20  # the default of --kv-cache-memory-bytes there
+CPU_KV_BYTES = 768 << 20  # the default of --kv-cache-memory-bytes on a CPU
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """The two rules that every worker's queue follows: whose turn it is, and who gets in."""
 
-_PATIENCE = 8
+_PASSING_FACTOR = 8
 
 
 def turn_of(work_done: int, size: int) -> int:
     """Lowest first. Small work passes large, but only until the queue has done a multiple of it."""
-    return work_done + _PATIENCE * size
+    return work_done + _PASSING_FACTOR * size
 
 
 def weight_of(size: int, bound: int) -> int:

@@ -37,7 +37,7 @@ def _mismatch(problem: str) -> RequestError:
 
 
 class Encoders:
-    """Only those that this decoder was given: a span names an encoder, and is no address."""
+    """Only those that this decoder was given: an assignment has an id, never an address."""
 
     def __init__(self, fleet: Fleet, vision_fingerprint: str, width: int, kernels: Kernels) -> None:
         self._fleet = fleet

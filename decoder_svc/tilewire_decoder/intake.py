@@ -34,7 +34,10 @@ class Intake:
                 f"{self.max_model_len:,}; lower max_tokens or raise --max-model-len",
             )
         if not prompt or len(generated) >= sampling.max_tokens:
-            raise RequestError(Reason.INVALID_REQUEST, "there is no prompt, or nothing to generate")
+            raise RequestError(
+                Reason.INVALID_REQUEST,
+                "there is no prompt, or nothing to generate; run the same version of every tier",
+            )
         if (largest := max([*prompt, *generated])) >= self.vocabulary:
             raise RequestError(
                 Reason.MISMATCH,

@@ -64,7 +64,8 @@ class DecoderService(decoder_pb2_grpc.DecoderServiceServicer):
             try:
                 start = (await asyncio.wait_for(anext(incoming), _START_SECONDS)).start
             except (StopAsyncIteration, TimeoutError):
-                raise RequestError(Reason.INVALID_REQUEST, "the call brought no Start") from None
+                message = "the call brought no Start; run the same version of every tier"
+                raise RequestError(Reason.INVALID_REQUEST, message) from None
             async with self._worker.call("Generate"):
                 request = self._intake.accept(start)
                 logger.debug("the prompt has %d tokens", len(request.tokens))

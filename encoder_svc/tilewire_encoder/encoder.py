@@ -125,7 +125,8 @@ class Encoder:
                 if (last := max(results)) >= len(pixels):
                     raise RequestError(
                         Reason.MISMATCH,
-                        f"tile {last + 1} was asked for, but the plan has {len(pixels)}",
+                        f"tile {last + 1} was asked for, but the plan has {len(pixels)}; "
+                        "run the same version of every tier",
                     )
             except Exception as caught:
                 error = as_request_error(caught, "encoder")

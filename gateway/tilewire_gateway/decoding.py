@@ -83,7 +83,7 @@ class Decoding:
                     metrics.FAILOVERS.labels("decoder").inc(start.admitted)
                     start.admitted = True
                 elif start.admitted:
-                    await asyncio.sleep(self._router.patience / _TRIES)
+                    await asyncio.sleep(self._router.failover_timeout / _TRIES)
         raise RequestError(Reason.UNAVAILABLE, f"it was tried {_TRIES} times; try again later")
 
     @property

@@ -134,7 +134,8 @@ async def _read_body(http: web.Request, visit: Visit) -> bytes:
         problem = "the body does not fit its headers; send it again"
         raise RequestError(Reason.INVALID_REQUEST, problem) from None
     except TimeoutError:
-        raise RequestError(Reason.TIMEOUT, f"send the body within {_UPLOAD_SECONDS} s") from None
+        problem = f"the body did not arrive within {_UPLOAD_SECONDS} s; send it faster or smaller"
+        raise RequestError(Reason.TIMEOUT, problem) from None
     raise RequestError(
         Reason.REQUEST_TOO_LARGE,
         f"the body is over the limit of {http.client_max_size:,} bytes; "

@@ -32,7 +32,7 @@ class PlannedImage:
 class Prompt:
     token_ids: list[int]
     images: list[PlannedImage]
-    spans: list[Span]  # still without their images' keys and encoders
+    spans: list[Span]  # still without their images' keys
 
 
 class PromptBuilder:

@@ -31,7 +31,7 @@ class Router:
         self.fingerprints = fingerprints
         self.encoders = Fleet("encoder", settings.encoder, fingerprints, settings)
         self.decoders = Fleet("decoder", settings.decoder, fingerprints, settings)
-        self.patience = settings.failover_timeout
+        self.failover_timeout = settings.failover_timeout
         self._last_went: OrderedDict[bytes, str] = OrderedDict()
         # When a request could last be served: one without images, and one with.
         self._last_served = dict.fromkeys((False, True), time.monotonic())
@@ -65,7 +65,7 @@ class Router:
         self, find: Callable[[], Found], has_images: bool, deadline: float
     ) -> Found:
         """Waits for replicas, unless they have been missing for --failover-timeout already."""
-        give_up = min(deadline, self._last_served[has_images] + self.patience)
+        give_up = min(deadline, self._last_served[has_images] + self.failover_timeout)
         while True:
             try:
                 return find()

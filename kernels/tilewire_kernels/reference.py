@@ -72,7 +72,8 @@ class Kernels:
         self.transfers = transfers_for(self.device)
         # Kernels that are compiled where they run, each with the flag that avoids it.
         self.unproven: dict[str, str] = {}
-        self.queues = self.device.type == "cuda"  # whether all work must come from one thread
+        # Whether calls only queue work for the device. They must then come from one thread.
+        self.queues = self.device.type == "cuda"
         self.replayable = False  # whether a CUDA graph can capture a step of decodes
 
     @property

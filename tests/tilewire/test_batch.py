@@ -163,7 +163,7 @@ async def test_an_input_is_blamed_only_if_later_ones_are_answered(monkeypatch, d
         return "answer"
 
     client = SimpleNamespace(generate=generate, model_info=lambda **_: asyncio.sleep(0, info))
-    asker = asking.Asker(client, info, {}, Window(8), patience=60)
+    asker = asking.Asker(client, info, {}, Window(8), server_timeout=60)
     if draining:
         others |= {prompt: ask(prompt) for prompt in ends}
     result = await ask("refused")

@@ -25,9 +25,10 @@ class Asker:
         info: ModelInfo,
         options: Options,
         window: Window,
-        patience: float,
+        server_timeout: float,
     ) -> None:
-        self._client, self._info, self._window, self._patience = client, info, window, patience
+        self._client, self._info, self._window = client, info, window
+        self._server_timeout = server_timeout
         self._options = options | Options(model=info.model)
         self._answered_at = time.monotonic()
         self._accepted_at = self._answered_at  # when the newest request to be answered was sent
@@ -60,7 +61,7 @@ class Asker:
             match error.reason:
                 case "UNAVAILABLE":
                     self._was_away = True
-                    _give_up_if(silence > self._patience, silence, error)
+                    _give_up_if(silence > self._server_timeout, silence, error)
                     # It may be the cause if others, sent since it last failed, were answered.
                     # Earlier ones show nothing: a server that is stopping still finishes them.
                     strikes += last_failure is not None and self._accepted_at > last_failure
@@ -70,7 +71,8 @@ class Asker:
                     raise StartupError(f"{error}. Once that is mended, {_RESUME}")
                 case _ if is_passing(error):
                     self._window.refused(sent_at, now)
-                    _give_up_if(silence > max(self._patience, DEFAULT_TIMEOUT), silence, error)
+                    longest = max(self._server_timeout, DEFAULT_TIMEOUT)
+                    _give_up_if(silence > longest, silence, error)
                 case _:
                     return error
             if strikes == _TRIES:

@@ -49,7 +49,7 @@ class Job:
             say(line)
         say(f"{self._work.size:,} inputs, {self._earlier.answered:,} of them already answered")
 
-    async def run(self, client: AsyncClient, concurrency: int, patience: float) -> None:
+    async def run(self, client: AsyncClient, concurrency: int, server_timeout: float) -> None:
         with _as_startup_errors():
             async with client:
                 info = await client.model_info(timeout=_CONNECT_SECONDS)
@@ -59,7 +59,7 @@ class Job:
                 self._earlier.take_over(model | self._identity | {"max_dynamic_patch": budget})
 
                 window = Window(concurrency)
-                asker = Asker(client, info, self._options, window, patience)
+                asker = Asker(client, info, self._options, window, server_timeout)
                 report = Report(self._work.size, self._earlier.answered, self._earlier.failed)
                 try:
                     await self._ask_all(asker, window, report)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewire.errors import StartupError
 from tilewire.model.files import read_json
-from tilewire.model.shards import StoredTensor, list_tensors, refuse_pickles
+from tilewire.model.stored import StoredTensor, list_tensors, refuse_pickles
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(\.weight)?")
 _UNSERVED = (
@@ -75,7 +75,9 @@ class Adapter:
         self.updates: dict[str, LowRank] = {}
         for module, pair in factors.items():
             if len(pair) < 2 or pair["A"].shape[0] != pair["B"].shape[1]:
-                raise StartupError(f"the adapter's lora_A and lora_B for {module} are no pair")
+                raise StartupError(
+                    f"the adapter's lora_A and lora_B for {module} are no pair; save it again"
+                )
             scale = _scale(config, module, rank=pair["A"].shape[0])
             update = LowRank(pair["A"], pair["B"], scale, "lora_embedding" in pair["A"].name)
             self.updates[target(f"{module}.weight", pair["A"])] = update

@@ -10,7 +10,7 @@ from tilewire.internal.v1.replica_pb2 import Fingerprints
 from tilewire.model.adapter import Adapter, LowRank
 from tilewire.model.description import Description
 from tilewire.model.files import read_optional_json
-from tilewire.model.shards import StoredTensor, list_tensors, refuse_pickles
+from tilewire.model.stored import StoredTensor, list_tensors, refuse_pickles
 from tilewire.model.tensors import Sources, language_sources, vision_sources
 
 Part = Literal["vision", "language"]

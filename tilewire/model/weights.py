@@ -15,7 +15,7 @@ from tqdm import tqdm
 from tilewire.errors import StartupError
 from tilewire.model.adapter import LowRank
 from tilewire.model.checkpoint import Checkpoint, Part
-from tilewire.model.shards import StoredTensor
+from tilewire.model.stored import StoredTensor
 from tilewire.model.tensors import Source
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from tilewire.errors import RequestError, StartupError
 from tilewire.serving.metrics import STAGE_SECONDS
 
 if TYPE_CHECKING:
-    from tilewire.serving.spans import Exporter
+    from tilewire.serving.otlp import Exporter
 
 ID_HEADER = "x-request-id"
 
@@ -29,7 +29,7 @@ def exporting_traces(tier: str, endpoint: str | None) -> Iterator[None]:
     global _exporter
     if endpoint:
         try:
-            from tilewire.serving.spans import Exporter
+            from tilewire.serving.otlp import Exporter
         except ModuleNotFoundError as error:
             raise StartupError(
                 f"--otlp-traces-endpoint needs {error.name}; install tilewire's tracing extra"

@@ -90,7 +90,7 @@ class DescribeResponse(_message.Message):
     protocol_version: _builtins.int
     """Tiers work together only at the same version."""
     replica_id: _builtins.str
-    """Random, and new at every start. Spans name encoders by it."""
+    """Random, and new at every start. Assignments name encoders by it."""
     draining: _builtins.bool
     """It ends what it has begun, and takes nothing new."""
     stalled: _builtins.bool

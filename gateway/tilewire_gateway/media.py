@@ -2,18 +2,16 @@
 
 import asyncio
 import base64
-import os
-import stat
 import time
 from collections.abc import Callable
-from pathlib import Path
 from urllib.parse import unquote
 
-from tilewire.errors import Reason, RequestError, quoted
+from tilewire.errors import Reason, RequestError
 from tilewire.settings import GatewaySettings
 from tilewire.v1.inference_pb2 import GenerateRequest, Image
 from tilewire_gateway.checks import check_tile_budget
 from tilewire_gateway.fetching import Fetcher
+from tilewire_gateway.local_files import LocalFiles
 
 
 class _Allowance:
@@ -39,6 +37,7 @@ class Media:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self._fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_media_networks)
+        self._files = LocalFiles(settings.allowed_local_media_path)
 
     async def aclose(self) -> None:
         await self._fetcher.aclose()
@@ -50,7 +49,6 @@ class Media:
         allowance = _Allowance(self._settings.max_request_bytes, hold)
         allowance.spend(request.ByteSize())
         remote = await asyncio.to_thread(self._load_inline, request)
-        root = self._settings.allowed_local_media_path
         seconds = min(self._settings.media_fetch_timeout, deadline - time.monotonic())
 
         async def fetch(index: int, image: Image) -> None:
@@ -58,7 +56,7 @@ class Media:
                 if image.url[:8].lower().startswith(("http://", "https://")):
                     image.data = await self._fetcher.fetch(image.url, allowance.spend, seconds)
                 else:
-                    image.data = await _read_file_url(image.url, root, allowance.spend)
+                    image.data = await self._files.read(image.url, allowance.spend, seconds)
             except RequestError as error:
                 raise error.about_image(index) from error
 
@@ -115,44 +113,3 @@ def read_data_url(url: str) -> bytes:
         return base64.urlsafe_b64decode(unquote(payload) + "==")
     except ValueError as error:
         raise RequestError(Reason.INVALID_IMAGE, f"it is not valid base64 ({error})") from None
-
-
-async def _read_file_url(url: str, root: Path | None, spend: Callable[[int], None]) -> bytes:
-    """Takes an absolute path too."""
-    if url[:7].lower() == "file://":
-        url = unquote(url[7:].removeprefix("localhost"))
-    if not url.startswith("/"):
-        raise RequestError(
-            Reason.UNSUPPORTED,
-            "its URL must begin with http://, https://, file:/// or data:image/jpeg;base64,",
-        )
-    if root is None:
-        raise RequestError(
-            Reason.UNSUPPORTED,
-            "the server reads no local files; send the file itself "
-            "or start it with --allowed-local-media-path",
-        )
-    try:
-        path, size = await asyncio.to_thread(_find_file, url, root)
-        spend(size)
-        return await asyncio.to_thread(_read_file, path, size)
-    except (OSError, ValueError):
-        # One message for every cause, so that it tells nothing about files elsewhere.
-        raise RequestError(
-            Reason.INVALID_IMAGE,
-            f"{quoted(url)} is not a readable file below --allowed-local-media-path; "
-            "check the path",
-        ) from None
-
-
-def _find_file(name: str, root: Path) -> tuple[Path, int]:
-    path = Path(os.path.realpath(name, strict=True))
-    if not (path.is_relative_to(root.resolve()) and stat.S_ISREG((found := path.stat()).st_mode)):
-        raise FileNotFoundError
-    return path, found.st_size
-
-
-def _read_file(path: Path, size: int) -> bytes:
-    # Should the file be swapped meanwhile, a link is not followed and a pipe cannot block.
-    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        return file.read(size)

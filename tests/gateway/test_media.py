@@ -1,5 +1,6 @@
 """Image URLs and limits, through a second gateway and web servers of our own on loopback."""
 
+import asyncio
 import base64
 import gzip
 import http.client
@@ -33,6 +34,7 @@ from tilewire.images import MAX_PIXELS
 from tilewire.internal.v1.encoder_pb2 import StageRequest
 from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
 from tilewire.serving.rpc import MAX_REQUEST_BYTES
+from tilewire_gateway.local_files import LocalFiles
 
 LIMIT = 300_000  # room for two rockets
 
@@ -227,6 +229,21 @@ def test_the_list_of_hosts_holds_after_a_redirect(gateway, site):
 )
 def test_only_regular_files_inside_the_folder_are_read(gateway, folder, name):
     assert "not a readable file below" in str(refusal(gateway, f"file://{folder}/{name}"))
+
+
+@pytest.mark.anyio
+async def test_a_mount_that_hangs_fails_its_reads_and_leaves_others_their_threads(
+    tmp_path, monkeypatch, request
+):
+    files, back = LocalFiles(tmp_path), threading.Event()
+    request.addfinalizer(back.set)
+    with monkeypatch.context() as hanging:
+        hanging.setattr(os.path, "realpath", lambda *_, **__: back.wait(DEADLINE))
+        reads = [files.read(f"{tmp_path}/a.png", print, 0.1) for _ in range(40)]
+        errors = await asyncio.gather(*reads, return_exceptions=True)
+    assert {error.reason for error in errors} == {Reason.FETCH_FAILED}
+    assert "within 0.1 s" in str(errors[0])
+    assert await asyncio.wait_for(asyncio.to_thread(bool, 1), 30)
 
 
 def test_fetched_and_local_bytes_count_towards_the_request(gateway, site, folder):

@@ -82,18 +82,25 @@ class _Child:
         deadline = time.monotonic() + START_SECONDS
         while not self.values["grpc_socket"].exists():
             if time.monotonic() > deadline:
-                raise StartupError(f"the {self.tier} did not start within {START_SECONDS} s")
+                raise self._too_slow()
             await asyncio.sleep(0.05)
 
     async def _reported(self) -> None:
         assert self.process.stdout is not None
-        if not (line := await self.process.stdout.readline()):
+        try:
+            line = await asyncio.wait_for(self.process.stdout.readline(), START_SECONDS)
+        except TimeoutError:
+            raise self._too_slow() from None
+        if not line:
             await self.ended()
         addresses = json.loads(line)
         self.grpc_address = addresses["grpc"]
         # Its successor must be found where it was.
         for name, door in ("port", "http"), ("grpc_port", "grpc"):
             self.values[name] = int(addresses[door].rpartition(":")[2])
+
+    def _too_slow(self) -> StartupError:
+        return StartupError(f"the {self.tier} did not start within {START_SECONDS} s; see its log")
 
 
 async def supervise(

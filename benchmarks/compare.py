@@ -111,6 +111,7 @@ def _against_limits(rows: list[str], rounds: int, logs: Path) -> list[str]:
 @click.option(
     "--performance-mode",
     "mode",
+    type=click.Choice(["balanced", "throughput"]),
     default="throughput",
     show_default=True,
     help="Tilewire's, beside its peers. It matters only for images/s.",
@@ -128,7 +129,7 @@ def main(
     logs.mkdir(parents=True, exist_ok=True)
     chosen, problems = rows or ALL_ROWS, []
     if own := [row for row in against_peers.ROWS if row in chosen]:
-        ours = "Tilewire", tilewire_command(MODEL, f"--performance-mode={mode}")
+        ours = f"Tilewire, {mode} mode", tilewire_command(MODEL, f"--performance-mode={mode}")
         field = [ours, *(peers or [_transformers()])]
         problems += _against_peers(own, field, rounds, best_peers, logs)
     if own := [row for row in LIMITED_ROWS if row in chosen]:

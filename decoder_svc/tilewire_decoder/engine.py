@@ -81,7 +81,7 @@ class Engine:
             self._changed.clear()
             started = time.monotonic()
             step = self._next_step(is_patient=started < decodes_due)
-            if step and step[0].request.probation:
+            if is_solo := bool(step and step[0].request.probation):
                 await self._run_alone(step)
             elif step and self._runner.overlaps:
                 await self._run_ahead(step)
@@ -96,6 +96,7 @@ class Engine:
                         await self._changed.wait()
             if step:
                 _STEP_SECONDS.observe(time.monotonic() - started)
+            if step and not is_solo:
                 decodes_due = time.monotonic() + self._patience
 
     def _next_step(self, is_patient: bool) -> Step:

@@ -188,6 +188,15 @@ def test_neither_a_full_batch_nor_a_long_answer_waits(answers, generated, waits)
     assert len(world.step(is_patient=True)) == (0 if waits else answers)
 
 
+@pytest.mark.parametrize("limit", [{"sequences": 1}, {"blocks": 4}])
+def test_no_answer_waits_for_a_prefill_that_it_is_in_the_way_of(limit):
+    world = World(**limit)
+    talker, _ = world.add(2, max_tokens=9), world.add(("a", 2), 1)
+    world.step()
+    world.deliver()
+    assert [chunk.request for chunk in world.step(is_patient=True)] == [talker]
+
+
 @pytest.mark.parametrize("tiles_arrived", [0, 1])
 def test_a_request_that_waits_for_tiles_delays_no_other_even_for_the_last_blocks(tiles_arrived):
     world = World(blocks=6, sequences=1)
@@ -295,11 +304,14 @@ def test_a_stream_of_short_prompts_cannot_starve_a_long_one():
     assert answer(long) == right_answer(long)
 
 
-def test_answers_go_on_between_the_steps_that_a_suspect_takes_alone():
+@pytest.mark.parametrize("is_patient", [False, True])
+def test_answers_go_on_between_the_steps_that_a_suspect_takes_alone(is_patient):
     world = World()
+    world.add(("a", 1), 1)
     talker, suspect = world.add(2, max_tokens=99), world.add(2, max_tokens=99, probation=8)
-    steps = [[chunk.request for chunk in world.step()] for _ in range(10)]
-    assert steps == [*[[suspect]] * 4, [talker], *[[suspect]] * 4, [talker, suspect]]
+    steps = [[chunk.request for chunk in world.step(is_patient=is_patient)] for _ in range(10)]
+    last = [] if is_patient else [talker, suspect]  # its probation is over
+    assert steps == [*[[suspect]] * 4, [talker], *[[suspect]] * 4, last]
 
 
 def test_admission_counts_uncached_tokens_and_no_request_for_more_than_half():

@@ -28,10 +28,6 @@ _PATIENT_TOKENS = 256  # of an answer, so that waiting cannot use up a long one'
 Endings = dict[Request, FinishReason.ValueType]
 
 
-def _can_wait(decodes: Sequence[Request]) -> bool:
-    return len(decodes) < _FULL_BATCH and all(r.generated < _PATIENT_TOKENS for r in decodes)
-
-
 class Scheduler:
     """Each request must fit the pool, and each tile the buffer, on its own."""
 
@@ -92,7 +88,7 @@ class Scheduler:
             decodes, prompts, self._solo_steps = [], [suspect], self._solo_steps + 1
         else:
             self._solo_steps = 0
-        if is_patient and not prompts and _can_wait(decodes) and self.awaits_tiles:
+        if is_patient and not (prompts or suspect) and self._should_wait(decodes):
             return []
 
         # Decodes go first, so that a long prompt never stalls answers under way.
@@ -143,6 +139,15 @@ class Scheduler:
             elif request.runnable:
                 prompts.append(request)
         return decodes, prompts
+
+    def _should_wait(self, decodes: Sequence[Request]) -> bool:
+        """Not if a queued request is ready, since only their ends can make room for it."""
+        return (
+            len(decodes) < _FULL_BATCH
+            and all(request.generated < _PATIENT_TOKENS for request in decodes)
+            and not any(request.can_start for request in self._queued)
+            and self.awaits_tiles
+        )
 
     def _advance(self, request: Request, tokens: int) -> Chunk:
         start = request.computed

@@ -19,7 +19,8 @@ if platform.machine() == "x86_64":
     builds["avx2"] = ["-mavx2", "-mfma"]
     builds["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
     builds["avx512_vnni"] = [*builds["avx512"], "-mavx512vnni"]
-    builds["avx512_bf16"] = builds["avx512_zen"] = [*builds["avx512_vnni"], "-mavx512bf16"]
+    builds["avx512_bf16"] = [*builds["avx512_vnni"], "-mavx512bf16"]
+    builds["avx512_zen4"] = builds["avx512_zen5"] = builds["avx512_bf16"]
 
 setup(
     package_dir=ROOTS,

@@ -14,7 +14,7 @@ from tilewire_kernels.reference import Kernels
 EXACT = Kernels(torch.float64)
 
 
-@pytest.fixture(params=[*LIBRARIES, WIDE, CROSSED])
+@pytest.fixture(params=[*LIBRARIES, WIDE, *CROSSED])
 def kernels(request):
     torch.manual_seed(0)
     return NativeKernels(torch.float32, native_library(request.param), int16=True)
@@ -54,14 +54,15 @@ def test_the_largest_possible_sums_do_not_overflow(kernels):
         torch.testing.assert_close(kernels.linear(weight)(x).double(), exact, atol=2e-3, rtol=5e-4)
 
 
-def test_crossed_sums_equal_plain_ones_where_the_largest_values_meet():
+@pytest.mark.parametrize("build", CROSSED)
+def test_crossed_sums_equal_plain_ones_where_the_largest_values_meet(build):
     """A crossed sum adds each input to its neighbour's weight, and relies on wrapping around."""
     torch.manual_seed(0)
     spikes = torch.eye(300)
     x = torch.cat([spikes, -spikes, spikes + spikes.roll(1, 1), torch.randn(40, 300).sign()])
     plain, crossed = (
         NativeKernels(torch.float32, native_library(name), int16=True).linear(x)(x)
-        for name in (WIDE, CROSSED)
+        for name in (WIDE, build)
     )
     assert torch.equal(plain, crossed)
 
@@ -171,11 +172,11 @@ def test_without_vnni_only_a_tower_on_wide_vectors_gets_int16(
     assert str(choice.choose_kernels("auto", for_tower=for_tower)).startswith(expected)
 
 
-@pytest.mark.skipif("avx512_zen" not in LIBRARIES, reason="needs AVX-512 with bfloat16")
-def test_sums_are_crossed_on_amd_alone():
-    assert next(iter(LIBRARIES.values())).crosses == (
-        "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    )
+@pytest.mark.skipif("avx512_bf16" not in LIBRARIES, reason="needs AVX-512 with bfloat16")
+def test_each_cpu_with_bfloat16_gets_the_build_that_is_tuned_for_it():
+    cpu = Path("/proc/cpuinfo").read_text()
+    on_amd = "avx512_zen4" if "cpu family\t: 25\n" in cpu else "avx512_zen5"
+    assert next(iter(LIBRARIES)) == (on_amd if "AuthenticAMD" in cpu else "avx512_bf16")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tilewire_kernels.native.library import NativeLibrary, runnable_libraries
 
 LIBRARIES = {library.name: library for library in runnable_libraries()}
 # These sources built for narrower registers, so that their shapes run on any CPU.
-WIDE, CROSSED = "avx512 shapes", "avx512_zen shapes"
+WIDE, CROSSED = "avx512 shapes", ("avx512_zen4 shapes", "avx512_zen5 shapes")
 
 
 @cache

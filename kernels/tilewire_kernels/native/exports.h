@@ -13,12 +13,14 @@ extern "C" {
 
 Index tilewire_lanes() { return LANES; }
 Index tilewire_crosses() { return int16::CROSSES; }
+Index tilewire_int16_panels() { return int16::PANELS; }
 
-Index tilewire_on_amd() {
-#ifdef __x86_64__
-  return __builtin_cpu_is("amd") != 0;
+// False in a build that is tuned for another CPU. Of AMD's, Zen 5 is the first with VP2INTERSECT.
+Index tilewire_suits_cpu() {
+#if defined(ZEN) && defined(__x86_64__)
+  return __builtin_cpu_is("amd") && ZEN == (__builtin_cpu_supports("avx512vp2intersect") ? 5 : 4);
 #else
-  return false;
+  return true;
 #endif
 }
 

@@ -1,7 +1,7 @@
 // Products of int16 values, which many CPUs do at twice the rate of float32.
 //
-// Where adders have ports of their own, two sums in three are crossed: Winograd's identity trades
-// half their multiplications for additions. In integers that is exact, so no result changes.
+// Where adders have ports of their own, some sums are crossed: Winograd's identity trades half
+// their multiplications for additions. In integers that is exact, so no result changes.
 #pragma once
 
 #include "int16_rounding.h"
@@ -12,7 +12,7 @@ namespace int16 {
 constexpr Index STEP_WORDS = std::min(8, LANES), STEP_BYTES = STEP_WORDS * ROW_BYTES;
 
 constexpr bool is_crossed(int row, int vector) {
-  return CROSSES && (row * VECTORS + vector) % 3 < 2;
+  return (row * VECTORS + vector) % (CROSSED_PER_PLAIN + 1) < CROSSED_PER_PLAIN;
 }
 
 template <int HEIGHT>

@@ -17,13 +17,14 @@ constexpr Index GROUP = 256;
 constexpr float LENGTH = 32750, LARGEST = 16383, LEAST_SCALE = 1e-18f;
 
 // Crossed sums (int16.h) need each factor's surplus: the sum of its even words times the odd ones.
-#ifdef SPARE_ADDERS
-constexpr bool CROSSES = true;
-constexpr Index VECTORS = 2, ROWS = 8;
+#if ZEN == 5
+constexpr Index VECTORS = 4, ROWS = 4, CROSSED_PER_PLAIN = 1;
+#elif ZEN == 4
+constexpr Index VECTORS = 2, ROWS = 8, CROSSED_PER_PLAIN = 2;
 #else
-constexpr bool CROSSES = false;
-constexpr Index VECTORS = 4, ROWS = LANES == 16 ? 6 : LANES == 8 ? 3 : 2;
+constexpr Index VECTORS = 4, ROWS = LANES == 16 ? 6 : LANES == 8 ? 3 : 2, CROSSED_PER_PLAIN = 0;
 #endif
+constexpr bool CROSSES = CROSSED_PER_PLAIN > 0;
 constexpr Index COLUMNS = VECTORS * LANES, ROW_BYTES = COLUMNS * sizeof(Word);
 
 // Words for `depth` values. Of every 2 * LANES, values j and j + LANES share one.

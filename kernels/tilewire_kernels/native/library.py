@@ -12,7 +12,7 @@ _POINTER, _INDEX = ctypes.c_void_p, ctypes.c_int64
 
 # By torch's name for the CPU's vector level, widest first.
 _BUILDS = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
-_VNNI, _WITH_BFLOAT16 = "avx512_vnni", ("avx512_zen", "avx512_bf16")
+_VNNI, _WITH_BFLOAT16 = "avx512_vnni", ("avx512_zen5", "avx512_zen4", "avx512_bf16")
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -62,7 +62,8 @@ class NativeLibrary:
         self.multiplies_bfloat16 = name in _WITH_BFLOAT16
         self.has_vnni = name in (_VNNI, *_WITH_BFLOAT16)
         self.crosses = bool(library.tilewire_crosses())  # its int16 sums: see int16.h
-        self.suits_cpu = not self.crosses or bool(library.tilewire_on_amd())
+        self.int16_panels: int = library.tilewire_int16_panels()  # whose rows are read as one
+        self.suits_cpu = bool(library.tilewire_suits_cpu())
         linear, norm, heads, batch, layers = map(
             ctypes.POINTER, (LinearStruct, NormStruct, HeadsStruct, BatchStruct, LayerStruct)
         )

@@ -28,7 +28,7 @@ class PanelLinear:
         self._dtype = dtype
         self._columns, self._depth = parts[0].shape
         self._tensors = [  # the struct only points at them
-            pack(parts, library.lanes, form, arena),
+            pack(parts, library, form, arena),
             *(None if t is None else t.to(torch.float32, copy=True) for t in (bias, scale)),
         ]
         code = _ACTIVATION_CODES[activation]

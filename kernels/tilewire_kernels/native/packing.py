@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from tilewire_kernels import int8, int16
 from tilewire_kernels.native.arena import Arena
+from tilewire_kernels.native.library import NativeLibrary
 
 _SLAB_VALUES = 1 << 19  # packed at a time, since the largest matrix sets a rank's peak memory
 _LINE_WORDS = 16
@@ -25,9 +26,10 @@ class Format(IntEnum):
     INT16_CROSSED = 5
 
 
-def pack(parts: Sequence[Tensor], lanes: int, form: Format, arena: Arena) -> Tensor:
+def pack(parts: Sequence[Tensor], library: NativeLibrary, form: Format, arena: Arena) -> Tensor:
     """Panels of 2 * lanes output columns: of one matrix, or half each of a gate and its values."""
-    abreast = 2 if form == Format.INT16_PAIRS else 1  # panels whose rows are read as one
+    lanes = library.lanes
+    abreast = library.int16_panels if form in (Format.INT16_PAIRS, Format.INT16_CROSSED) else 1
     (columns, depth), width = parts[0].shape, 2 * lanes * abreast
     each = width // len(parts)
     panels, slab = -(-columns // each), max(1, _SLAB_VALUES // (width * depth))

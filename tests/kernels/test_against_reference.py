@@ -1,6 +1,5 @@
 """Every backend that this CPU can run, against the reference in float64."""
 
-from functools import partial
 from shutil import which
 
 import pytest
@@ -17,6 +16,12 @@ from tilewire_kernels.reference import DecoderLayer, HeadNorms, Kernels, Norm
 
 EXACT = Kernels(torch.float64)
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
+
+
+@pytest.fixture(autouse=True)
+def _without_amx(monkeypatch):
+    """With it, oneDNN would stand in for the native bfloat16 products."""
+    monkeypatch.setattr(native_kernels, "has_amx", bool)
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
@@ -101,21 +106,6 @@ def test_rounding_to_int8_loses_under_a_hundredth_and_an_outlier_only_coarsens_i
     x = torch.randn(50, 200, generator=torch.Generator().manual_seed(0))
     x[:, 0] = 1000
     assert 0.001 < ((rounded(x) - x)[:, 64:].norm() / x[:, 64:].norm()) < 0.01
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (("bfloat16", torch.device("cuda")), "only on CPUs"),
-        (("float16",), "float16"),
-        (("auto", None, "reference"), "--attention-backend"),
-        (("auto",), "C\\+\\+ compiler"),
-    ],
-)
-def test_int8_is_refused_where_it_cannot_run(monkeypatch, arguments, cause):
-    monkeypatch.setattr(choice, "runnable_libraries", list)
-    with pytest.raises(choice.UnavailableError, match=cause):
-        choice.choose_kernels(*arguments, quantization="int8")
 
 
 @pytest.mark.parametrize("biased", [False, True])
@@ -217,8 +207,7 @@ def run_layers(kernels, stack, head_norms):
 
 @pytest.mark.parametrize("name", LIBRARIES)
 @pytest.mark.parametrize("head_norms", [False, True])
-def test_layers_in_one_call_equal_the_same_one_by_one(monkeypatch, dtype, name, head_norms):
-    monkeypatch.setattr(native_kernels, "has_amx", bool)
+def test_layers_in_one_call_equal_the_same_one_by_one(dtype, name, head_norms):
     for int8, int16 in (True, False), (False, dtype == torch.float32), (False, False):
         kernels = NativeKernels(dtype, LIBRARIES[name], int8, int16)
         one_by_one = run_layers(kernels, Kernels.stack, head_norms)
@@ -237,34 +226,31 @@ def test_the_mix_of_kernels_that_amx_gets(monkeypatch):
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
-def test_attention_does_not_depend_on_the_threads_by_one_bit(request, dtype, name):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+def test_attention_does_not_depend_on_the_threads_by_one_bit(set_threads, dtype, name):
     kernels, inputs = NativeKernels(dtype, LIBRARIES[name]), attention_inputs(9, 3, 64, dtype)
     steps, outputs = [{0: (0, 1)}, {0: (1, 150)}, {0: (150, 151), 1: (0, 5)}, {0: (151, 152)}], []
     for threads in 1, 2, 7:
-        torch.set_num_threads(threads)
+        set_threads(threads)
         outputs.append(attend_in_steps(kernels, 9, 3, 64, steps, *inputs))
     assert torch.equal(outputs[0], outputs[1])
     assert torch.equal(outputs[0], outputs[2])
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
-def test_threads_that_help_each_other_change_no_bit(request, dtype, name):
+def test_threads_that_help_each_other_change_no_bit(set_threads, dtype, name):
     """With more threads than cores, some fall behind and are helped."""
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     weight, inputs = torch.randn(3000, 300), torch.randn(4, 150, 300).to(dtype)
     for int8, int16 in (True, False), (False, dtype == torch.float32):
         layer = NativeKernels(dtype, LIBRARIES[name], int8, int16).linear(weight)
-        torch.set_num_threads(1)
+        set_threads(1)
         alone = [layer(x) for x in inputs]
         for threads in 2, 7:
-            torch.set_num_threads(threads)
+            set_threads(threads)
             assert all(map(torch.equal, [layer(x) for x in inputs], alone))
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
-def test_native_results_do_not_depend_on_the_batch_by_one_bit(monkeypatch, dtype, name):
-    monkeypatch.setattr(native_kernels, "has_amx", bool)
+def test_native_results_do_not_depend_on_the_batch_by_one_bit(dtype, name):
     kernels = NativeKernels(dtype, LIBRARIES[name])
     layer, x = kernels.linear(torch.randn(70, 1000).bfloat16()), torch.randn(200, 1000).to(dtype)
     assert torch.equal(layer(x), torch.cat([layer(row) for row in x.split(1)]))

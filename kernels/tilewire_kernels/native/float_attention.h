@@ -79,12 +79,9 @@ static void mix(const AttentionTask<T>& task, Matrix<float> scores, Index first,
 // A lone decode has one task for each KV head, which would leave threads idle. So its scores are
 // shared out by blocks and its output by columns, and every sum keeps its order.
 template <class T>
-static void attend_in_parts(Team& team, const std::vector<AttentionTask<T>>& tasks) {
-  Index rows = 0, stride = 0;
-  for (const auto& task : tasks) {
-    rows = std::max(rows, task.rows);
-    stride = std::max(stride, score_stride(task.reach()));
-  }
+static void attend_in_parts(Team& team, const std::vector<AttentionTask<T>>& tasks, Index rows) {
+  Index stride = 0;
+  for (const auto& task : tasks) stride = std::max(stride, score_stride(task.reach()));
   const Index count = tasks.size(), parts = team.threads, panels = tasks[0].paged.head_dim / PANEL;
   const Matrix<float> all{team.shared_floats(count * rows * stride), stride};
 
@@ -102,8 +99,12 @@ static void attend_in_parts(Team& team, const std::vector<AttentionTask<T>>& tas
 
 template <class T>
 static void attend(Team& team, const std::vector<AttentionTask<T>>& tasks) {
+  constexpr Index MOST_SHARED_ROWS = 4 * QUERY_ROWS;  // all their scores are held at once
   const Index count = tasks.size();
-  if (count < 2 * team.threads && count % team.threads) return attend_in_parts(team, tasks);
+  Index rows = 0;
+  for (const auto& task : tasks) rows = std::max(rows, task.rows);
+  if (count < 2 * team.threads && count % team.threads && count * rows <= MOST_SHARED_ROWS)
+    return attend_in_parts(team, tasks, rows);
   team.share(count, [&](Index i) {
     const Index reach = tasks[i].reach(), stride = score_stride(reach);
     const Matrix<float> scores{scratch<float, struct Scores>(QUERY_ROWS * stride), stride};

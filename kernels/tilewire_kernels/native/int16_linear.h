@@ -15,7 +15,7 @@ constexpr Index L2_AHEAD_BYTES = 1024, MEMORY_AHEAD_BYTES = 4096;
 // [groups, strips]
 static const Strip* round_inputs(const LinearCall<float>& call, const Rectangle& task) {
   const Index groups = divide_up(call.depth, GROUP), strips = divide_up(task.rows, ROWS);
-  Strip* inputs = scratch<Strip>(groups * strips);
+  Strip* inputs = scratch<Strip>(groups * strips + 1);  // `multiply` looks one ahead
   for (Index row = 0; row < task.rows; ++row)
     for (Index g = 0; g < groups; ++g) {
       const float* x = call.x + (task.first_row + row) * call.depth + g * GROUP;

@@ -87,7 +87,8 @@ struct alignas(64) Strip {
   alignas(64) Word words[GROUP / 2 / LANES][ROWS][LANES];
 
   static Index bytes(Index depth) {
-    return sizeof(Strip) - (GROUP / 2 - words_for(depth)) * ROWS * sizeof(Word);
+    const Index unused = (GROUP / 2 - words_for(depth)) * ROWS * sizeof(Word);
+    return sizeof(Strip) - unused / alignof(Strip) * alignof(Strip);
   }
 
   void fill(Index row, const float* x, Index depth) {

@@ -53,6 +53,8 @@ class NativeKernels(OneDnnKernels):
     def __init__(
         self, dtype: torch.dtype, library: NativeLibrary, int8: bool = False, int16: bool = False
     ) -> None:
+        if int16 and dtype != torch.float32:
+            raise ValueError(f"int16 products take float32 rows, not {dtype}")
         super().__init__(dtype)
         self.name = f"native {library.name}"
         self._library = library

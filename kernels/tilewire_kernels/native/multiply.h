@@ -54,8 +54,8 @@ static void multiply(Matrix<const float> strip, Matrix<const T> panel, Matrix<fl
 #pragma GCC unroll 16
     for (int r = 0; r < ROWS; ++r) {
       const Floats factor = splat(strip.row(r)[k]);
-      left_sums[r] += factor * left;
-      right_sums[r] += factor * right;
+      left_sums[r] = fused(factor, left, left_sums[r]);
+      right_sums[r] = fused(factor, right, right_sums[r]);
     }
   }
 #pragma GCC unroll 16

@@ -26,14 +26,14 @@ struct Int8Quads {
       const float scale = scales[row] = std::max(read_as<float>(&largest) / 127, 1e-30f);
 
       typedef int8_t Bytes __attribute__((vector_size(LANES)));
-      Ints totals{};
+      Words totals{};  // unsigned, since a NaN's bits may overflow it
       for (Index i = 0; i < GROUP / LANES; ++i) {
-        const Ints whole = (Ints)(values[i] / scale + ROUNDER) - (Ints)splat(ROUNDER);
+        const Words whole = (Words)(values[i] / scale + ROUNDER) - (Words)splat(ROUNDER);
         const Bytes bytes = __builtin_convertvector(whole, Bytes);
         std::memcpy(lines[row] + i * LANES, &bytes, LANES);
         totals += whole;
       }
-      starts[row] = -128 * sum_of(totals);
+      starts[row] = -128u * sum_of(totals);
     }
   };
 
@@ -71,9 +71,9 @@ struct Int8Quads {
 #pragma GCC unroll 16
       for (int r = 0; r < HEIGHT; ++r) {
         float *sums = out.row(r), scale = x->scales[r];
-        store(sums, load(sums) + __builtin_convertvector(left[r], Floats) * (low * scale));
+        store(sums, fused(__builtin_convertvector(left[r], Floats), low * scale, load(sums)));
         sums += LANES;
-        store(sums, load(sums) + __builtin_convertvector(right[r], Floats) * (high * scale));
+        store(sums, fused(__builtin_convertvector(right[r], Floats), high * scale, load(sums)));
       }
     }
   }

@@ -26,7 +26,7 @@ struct Bfloat16 {
 INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 INLINE Floats splat(float value) { return value - Floats{}; }
 
-// `b` if either is NaN. With a constant, GCC would compare and blend.
+// `b` if either is NaN. An intrinsic, since GCC compares and blends where one is a constant.
 INLINE Floats larger(Floats a, Floats b) {
 #if defined(__AVX512F__) && LANES == 16
   return _mm512_max_ps(a, b);

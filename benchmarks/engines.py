@@ -22,6 +22,7 @@ from tilewire.bench.trace import BenchError, Target, Trace
 from tilewire.bench.workload import Question
 
 _START_SECONDS, _STOP_SECONDS = 600, 10
+_SETTLE_SECONDS = 1  # frozen in the step that follows its last answer, vLLM times out and ends
 _CACHED_TOKENS = 16  # the chat template's start, and chance digits of the number after it
 
 
@@ -33,6 +34,7 @@ def tilewire_command(model: str | Path = MODEL, *flags: str) -> str:
 class Engine:
     def __init__(self, name: str, url: str, process: subprocess.Popen[bytes] | None = None) -> None:
         self.name, self.url, self.process = name, url, process
+        self._seen: list[psutil.Process] = []
 
     def ask(self, asked: Sequence[Question], clients: int = 1, fresh: bool = True) -> list[Trace]:
         return asyncio.run(self.answers(asked, clients, fresh))
@@ -75,10 +77,11 @@ class Engine:
                 raise BenchError(f"{self.url} is not ready ({error})") from error
 
     def processes(self) -> list[psutil.Process]:
-        if not self.process or self.process.poll() is not None:
-            return []
-        root = psutil.Process(self.process.pid)
-        return [root, *root.children(recursive=True)]
+        """With those that have outlived their parent since the last call."""
+        if self.process and self.process.poll() is None:
+            root = psutil.Process(self.process.pid)
+            self._seen += [p for p in (root, *root.children(recursive=True)) if p not in self._seen]
+        return [process for process in self._seen if process.is_running()]
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -88,10 +91,12 @@ class Engine:
         try:
             yield
         finally:
-            _send(frozen, signal.SIGSTOP)
+            if frozen:
+                self.freeze()
 
     def freeze(self) -> None:
         """Some servers poll while idle, which would slow whichever has the turn."""
+        time.sleep(_SETTLE_SECONDS)
         _send(self.processes(), signal.SIGSTOP)
 
 

@@ -3,6 +3,7 @@ import sys
 import psutil
 import pytest
 
+from benchmarks.engines import started as started_engine
 from benchmarks.engines import tilewire_command
 from tests.support.processes import DEADLINE, assert_all_end, started
 
@@ -18,3 +19,13 @@ def test_a_terminated_comparison_leaves_no_engine_behind_not_even_a_frozen_one(t
         comparison.popen.terminate()
         comparison.popen.wait(DEADLINE)
         assert_all_end(engines)
+
+
+def test_the_frozen_workers_of_a_peer_that_died_are_ended(tiny, tmp_path):
+    with started_engine("tiny", tilewire_command(tiny), tmp_path) as peer:
+        peer.freeze()
+        family = peer.processes()
+        peer.process.kill()
+        peer.process.wait(DEADLINE)
+    assert len(family) > 1
+    assert_all_end(family)

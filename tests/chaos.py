@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.fleet import CheckedLoad, get, metric, wait_for_replicas
+from tests.support.fleet import get, metric, wait_for_replicas
 from tests.support.internvl import InternVl
+from tests.support.load import CheckedLoad
 from tests.support.processes import FREE_PORTS, Service, ranks_of, started
 
 SLOTS = 3

@@ -11,7 +11,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.fleet import CheckedLoad, get, metric, wait_for_replicas
+from tests.support.fleet import get, metric, wait_for_replicas
+from tests.support.load import CheckedLoad
 from tests.support.processes import FREE_PORTS, TILEWIRE, Service, describe, started, wait_until
 
 NETWORKS = {"gateway": "10.1", "decoder": "10.2"}

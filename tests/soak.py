@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.chats import ROCKET, ask
-from tests.support.fleet import small_chats
 from tests.support.internvl import InternVl
+from tests.support.load import small_chats
 from tests.support.processes import serve, tokens
 from tilewire.errors import Reason, RequestError
 

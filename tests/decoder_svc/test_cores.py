@@ -1,5 +1,4 @@
 import os
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -48,8 +47,8 @@ def test_decodes_wait_only_if_asked_and_an_encoder_gains(mode, device, encoders,
     assert patience(settings, torch.device(device)) == seconds
 
 
-def test_steps_take_half_of_the_threads_for_as_long_as_the_encoder_is_busy(tiny, request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+@pytest.mark.usefixtures("set_threads")
+def test_steps_take_half_of_the_threads_for_as_long_as_the_encoder_is_busy(tiny):
     runner, seen = Runner(load_rank(open_model(str(tiny))), SharedCores(4)), []
     for runner.encoder_is_busy in False, True, False:
         runner.self_test()

@@ -288,6 +288,7 @@ def test_a_one_tile_request_is_not_stuck_behind_64_images(buffer_tiles):
     large = world.add(*((f"image {number}", 13) for number in range(64)), 1)
     small = None
     while not (small and small.has_left):
+        assert not large.has_left
         world.step()
         while world.in_flight:
             world.deliver()

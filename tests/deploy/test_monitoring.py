@@ -139,8 +139,7 @@ def test_a_load_scales_the_tier_that_it_burdens_and_not_the_other(
 
     with watched.loaded(workload, clients):
         wait_until(has_lasted, "pressure")
-    print(seen)
-    assert max(pressure[1 - pressed] for pressure in seen) < 1
+    assert max(pressure[1 - pressed] for pressure in seen) < 1, seen
 
 
 def test_every_query_is_valid_and_names_series_that_exist(watched):
@@ -174,6 +173,7 @@ def test_what_a_plain_hpa_asks_for_is_recorded(watched):
 
 
 def test_an_alert_comes_when_the_encoders_are_gone_and_none_before(watched):
+    """The last with this release, which it leaves without encoders."""
     wait_until(lambda: not watched.query('ALERTS{alertname!="TilewireSlowFirstToken"}'), "calm")
     watched.release.node.holds_back = lambda _labels: True
     next(pod for pod in watched.release.node.pods.values() if "encoder" in pod.name).deleted.set()

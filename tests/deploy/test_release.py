@@ -8,7 +8,7 @@ import openai
 import pytest
 import trustme
 
-from tests.support.chats import CHATS, PHOTOS, QUESTION
+from tests.support.chats import CHATS, QUESTION, ROCKET
 from tests.support.cluster import of_kind, rendered
 from tests.support.fleet import free_port
 from tests.support.processes import wait_until
@@ -16,7 +16,6 @@ from tests.support.reference import Reference
 from tests.support.release import TINY, empty_release
 from tests.support.tiny import write_smolvlm
 
-ROCKET = (PHOTOS / "rocket.jpg").read_bytes()
 COMPONENT, REVISION = "app.kubernetes.io/component", "tilewire/revision"
 
 

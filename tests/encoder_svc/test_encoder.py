@@ -195,6 +195,6 @@ async def test_one_tile_is_not_stuck_behind_a_request_of_64_images(tiny):
             small = r.pull(b"cat", range(1))
             await until(lambda: len(r.batcher._queue) == 3 * 13)
             r.let_through(2)
-            await small
+            assert (len(await small), r.batcher.encoded_tiles) == (1, 2)
             for pull in large:
                 pull.cancel()

@@ -21,11 +21,8 @@ TILES = list(np.random.default_rng(0).integers(256, size=(12, 56, 56, 3), dtype=
 
 
 @pytest.fixture(autouse=True)
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+def two_threads(set_threads):
+    set_threads(2)
 
 
 @pytest.mark.parametrize(("count", "shares"), [(1, (1, 1)), (2, (1, 1)), (5, (3, 2)), (8, (4, 4))])

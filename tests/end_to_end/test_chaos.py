@@ -8,6 +8,7 @@ import pytest
 from tests.chaos import chaos
 
 UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
+UNSHARE += ["--pid", "--kill-child", "--mount-proc"]  # so that a timeout ends every tier
 
 
 def test_every_answer_is_as_undisturbed_through_every_kind_of_fault(internvl):

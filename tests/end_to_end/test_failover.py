@@ -16,13 +16,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.support.chats import CHATS, QUESTION, ROCKET, ask
 from tests.support.faults import sitecustomize
 from tests.support.faults.sitecustomize import FATAL, FATAL_IMAGE, SLOW, STUCK
-from tests.support.fleet import CheckedLoad, get, metric, text_and_tokens, wait_for_replicas
+from tests.support.fleet import get, metric, wait_for_replicas
+from tests.support.load import CheckedLoad
 from tests.support.processes import (
     assert_all_end,
     describe,
     separate_tiers,
     serve,
     started,
+    text_and_tokens,
     tilewire,
     wait_until,
 )
@@ -150,18 +152,21 @@ def test_a_gateway_comes_back_on_its_ports(fleet, reference):
     assert text_and_tokens(fleet.stream(CHAT))[1] == reference.answer(CHAT).tokens
 
 
-def test_sigterm_finishes_what_is_under_way_and_refuses_the_rest(fleet):
-    """The last with this fleet, which it ends."""
-    undisturbed = text_and_tokens(fleet.stream(CHAT, max_tokens=300))
-    stream, tiers = fleet.stream(CHAT, max_tokens=300, top_k=SLOW), fleet.process.descendants()
-    first = next(stream)
-    fleet.process.popen.terminate()
-    fleet.process.logged("gateway: draining 1 calls")
-    with pytest.raises(RequestError, match="shutting down"):
-        fleet.generate(CHAT)
-    assert text_and_tokens([first, *stream]) == undisturbed
-    assert fleet.process.popen.wait(30) == 0
-    assert_all_end(tiers)
+def test_sigterm_finishes_what_is_under_way_and_refuses_the_rest(tiny):
+    with serve(tiny, env=FAULTY) as service:
+        undisturbed = text_and_tokens(service.stream(CHAT, max_tokens=300))
+        stream, tiers = (
+            service.stream(CHAT, max_tokens=300, top_k=SLOW),
+            service.process.descendants(),
+        )
+        first = next(stream)
+        service.process.popen.terminate()
+        service.process.logged("gateway: draining 1 calls")
+        with pytest.raises(RequestError, match="shutting down"):
+            service.generate(CHAT)
+        assert text_and_tokens([first, *stream]) == undisturbed
+        assert service.process.popen.wait(30) == 0
+        assert_all_end(tiers)
 
 
 def test_text_is_served_though_no_encoder_was_ever_alive(tiny, reference, tmp_path):

@@ -13,7 +13,14 @@ import pytest
 from PIL import Image
 
 from tests.support.chats import ASTRONAUT, CHATS, QUESTION, ask, saved
-from tests.support.processes import DEADLINE, encoder, separate_tiers, tokens, wait_until
+from tests.support.processes import (
+    DEADLINE,
+    encoder,
+    separate_tiers,
+    text_and_tokens,
+    tokens,
+    wait_until,
+)
 from tests.support.proxy import proxy_to
 from tests.support.tiny import write_smolvlm
 from tilewire.errors import Reason, RequestError
@@ -96,7 +103,9 @@ def test_a_faulty_encoder_fails_one_request_with_both_numbers(tiers, proxy, refe
         with pytest.raises(RequestError, match=f"image 1: the encoder .*{message}") as caught:
             tiers.generate(VICTIM, max_tokens=1)
         neighbours.result()
-    assert caught.value.reason in (Reason.MISMATCH, Reason.NON_FINITE)
+    assert caught.value.reason is (
+        Reason.NON_FINITE if "non-finite" in message else Reason.MISMATCH
+    )
     tiers.wait_until_nothing_is_held()
 
 
@@ -125,8 +134,7 @@ def test_prefill_starts_on_the_first_tile_and_the_wait_delays_no_other(tiers, pr
         stream = tiers.stream(VICTIM)
         wait_for_first_tile_to_be_prefilled(tiers)
         assert_neighbours_finish(tiers, reference)
-    answer = [token for piece in stream for token in piece.choice.token_ids]
-    assert answer == reference.answer(VICTIM).tokens
+    assert text_and_tokens(stream)[1] == reference.answer(VICTIM).tokens
 
 
 def test_in_throughput_mode_answers_wait_for_others_tiles_but_not_for_ever(
@@ -144,8 +152,7 @@ def test_in_throughput_mode_answers_wait_for_others_tiles_but_not_for_ever(
             assert tokens(tiers.generate(talk, max_tokens=3)) == reference.answer(talk).tokens[:3]
             assert time.monotonic() - asked >= 2  # a second before each of its two decodes
             assert tiers.state("decoder").reserved_rows == 16 * 16
-        answer = [token for piece in stream for token in piece.choice.token_ids]
-        assert answer == reference.answer(VICTIM).tokens
+        assert text_and_tokens(stream)[1] == reference.answer(VICTIM).tokens
 
 
 def test_cancelling_in_mid_prefill_frees_everything_in_both_tiers(tiers, proxy):

@@ -21,6 +21,7 @@ from tests.support.chats import CAT, CHATS, COFFEE, QUESTION, ROCKET, ask
 from tests.support.fleet import free_port, get, metric, wait_for_replicas
 from tests.support.processes import FREE_PORTS, request, started, tilewire, tokens, wait_until
 from tests.support.tiny import write_smolvlm
+from tilewire import Client, Error
 from tilewire.internal.v1.replica_pb2 import DescribeRequest
 from tilewire.internal.v1.replica_pb2_grpc import ReplicaServiceStub
 from tilewire.v1 import inference_pb2 as api
@@ -170,6 +171,18 @@ def test_no_route_but_health_opens_without_a_key(fleet):
             assert get(f"{door.url}/{route}", OTHER_KEY, door.tls)
         with pytest.raises(openai.AuthenticationError, match="not valid"):
             door.openai("wrong").chat.completions.create(model="", messages=[])
+
+
+def test_the_python_client_needs_the_key_and_the_authority(fleet):
+    def answer(**access):
+        with Client(fleet.doors[0].address, **access) as client:
+            return client.generate("Hi", max_tokens=2, ignore_eos=True)
+
+    assert answer(api_key=KEY, tls=fleet.ca).usage.completion_tokens == 2
+    with pytest.raises(Error, match="not valid"):
+        answer(api_key="wrong", tls=fleet.ca)
+    with pytest.raises(Error, match="whether it uses TLS"):
+        answer(api_key=KEY)
 
 
 def test_the_doors_speak_only_tls(fleet):

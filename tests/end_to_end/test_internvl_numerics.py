@@ -66,7 +66,7 @@ def test_ids_embeddings_and_logits_in_both_layouts(tmp_path, name):
             assert_same_as_transformers(pipeline, model, chat)
 
 
-def test_another_image_gives_another_answer(internvl):
+def test_the_fixture_answers_another_image_differently(internvl):
     answers = [internvl.answer(ask(image, QUESTION)).tokens for image in (ROCKET, CAT)]
     assert answers[0] != answers[1]
 

@@ -13,8 +13,10 @@ import pytest
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
+import tilewire
 from tests.support.chats import ROCKET, ask
-from tests.support.fleet import get, metric, small_chats
+from tests.support.fleet import get, metric
+from tests.support.load import small_chats
 from tests.support.processes import DEADLINE, describe, request, serve, tokens, wait_until
 from tilewire.internal.v1.encoder_pb2 import StageRequest, StageResponse
 from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
@@ -81,6 +83,16 @@ def test_grpc_refusals_count_tiles_and_tokens_and_carry_a_hint(small, chat, flag
     hint = error_details_pb2.RetryInfo()
     assert any(detail.Unpack(hint) for detail in rpc_status.from_call(refusals[0]).details)
     assert hint.retry_delay.seconds >= 1
+
+
+def test_the_python_client_reads_the_hint(small):
+    prompts = [tilewire.Request("?", [ROCKET], cache_salt=str(number)) for number in range(40)]
+    with tilewire.Client(small.address) as client:
+        results = client.generate_all(prompts, concurrency=40, max_tokens=1)
+    refusals = [result for result in results if isinstance(result, tilewire.Error)]
+    assert {(each.reason, 1 <= each.retry_after <= 60) for each in refusals} == {
+        ("OVERLOADED", True)
+    }
 
 
 def test_images_count_against_the_gateways_bytes_before_they_are_fetched_or_read(small, media):

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.chats import CAT, CHATS, QUESTION, ROCKET, ask, messages
 from tests.support.pipeline import Pipeline
-from tests.support.processes import serve, tilewire, tokens, wait_until
+from tests.support.processes import serve, text_and_tokens, tilewire, tokens, wait_until
 from tests.support.reference import Reference
 from tilewire.errors import StartupError
 from tilewire.model.catalog import describe
@@ -58,8 +58,7 @@ def test_inside_a_batch(service, reference):
     }
     company = service.stream(ask("Count."), max_tokens=100)  # its decodes join their first chunks
     for case, stream in streams.items():
-        answer = [token for piece in stream for token in piece.choice.token_ids]
-        assert answer == reference.answer(CHATS[case], **CASES[case][1]).tokens
+        assert text_and_tokens(stream)[1] == reference.answer(CHATS[case], **CASES[case][1]).tokens
     company.cancel()
     service.wait_until_nothing_is_held()
 

@@ -115,7 +115,8 @@ def test_an_idle_group_outlasts_its_step_deadline_without_spinning(four):
 
 def test_ranks_on_one_machine_listen_only_on_loopback(four):
     connections = [c for rank in ranks_of(four.process).values() for c in rank.net_connections()]
-    assert {c.laddr.ip for c in connections if c.status == "LISTEN"} <= {"127.0.0.1", "::1"}
+    hosts = {c.laddr.ip for c in connections if c.status == "LISTEN"}
+    assert set() < hosts <= {"127.0.0.1", "::1"}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from tests.support.chats import CHATS, ROCKET, ask
-from tests.support.processes import DEADLINE, request, tokens
+from tests.support.processes import DEADLINE, request, text_and_tokens, tokens
 from tilewire.errors import Reason, RequestError
 from tilewire.v1 import inference_pb2 as api
 
@@ -67,13 +67,6 @@ def test_each_of_n_answers_is_that_of_its_own_seed_and_the_image_is_encoded_once
     )
 
 
-def test_leaving_frees_all_of_a_requests_answers(service):
-    stream = service.stream(CHATS["one image"], n=8, max_tokens=None)
-    next(piece for piece in stream if piece.choice.index == 7)
-    stream.cancel()
-    service.wait_until_nothing_is_held()
-
-
 def test_a_batch_keeps_its_order_and_each_request_fails_alone(service):
     chats = [CHATS["one image"], ask(ROCKET[:9000]), ask("Hi")]
     batch = api.GenerateBatchRequest(requests=map(request, chats))
@@ -88,8 +81,7 @@ def test_a_batch_keeps_its_order_and_each_request_fails_alone(service):
 
 def test_streamed_pieces_add_up_to_the_unary_answer(service):
     whole, pieces = service.generate(CHATS["one image"]), list(service.stream(CHATS["one image"]))
-    assert "".join(piece.choice.text for piece in pieces) == whole.choices[0].text
-    assert [token for piece in pieces for token in piece.choice.token_ids] == tokens(whole)
+    assert text_and_tokens(pieces) == (whole.choices[0].text, tokens(whole))
     assert (pieces[0].prompt_token_ids, pieces[-1].usage) == (whole.prompt_token_ids, whole.usage)
 
 

@@ -11,6 +11,7 @@ from transformers import LlamaTokenizer
 
 from tests.support.chats import CAT, ROCKET, SHARED_DATA, ask, messages
 from tests.support.internvl import PHI3_ROLES, SPECIAL, TEMPLATE, edit_json
+from tests.support.tiny import train_sentencepiece
 from tilewire.model.catalog import describe
 from tilewire_gateway.prompt import PromptBuilder
 from tilewire_gateway.text import Detokenizer
@@ -221,16 +222,7 @@ def test_internlm2_text_is_tokenized_as_by_sentencepiece(internlm2, internlm2_it
 def test_llama_style_sentencepiece_with_its_leading_space_and_stripping(
     folder, tmp_path, legacy, converted
 ):
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["A cat and a cup. B and C are letters."] * 9),
-        model_prefix=folder / "tokenizer",
-        vocab_size=290,
-        model_type="bpe",
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
+    train_sentencepiece(folder)
     added = {"<unk>": 0, "<s>": 1, "</s>": 2} | {
         t: 290 + i for i, t in enumerate(SPECIAL + PHI3_ROLES)
     }

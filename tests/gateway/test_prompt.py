@@ -88,22 +88,22 @@ def test_megabytes_of_text_are_refused_without_tokenizing(build):
 
 
 @pytest.mark.parametrize(
-    ("template", "reason"),
+    ("template", "message"),
     [
-        ("no images", Reason.INVALID_REQUEST),
-        ("<image><image>", Reason.INVALID_REQUEST),
+        ("no images", "placed 0 of 1"),
+        ("<image><image>", "placed 2 of 1"),
         (
             "{{ raise_exception('no') if messages[0].content[0].type == 'image' }}",
-            Reason.INVALID_REQUEST,
+            "refuses the messages",
         ),
     ],
 )
-def test_a_template_that_misplaces_images_fails_the_request(tiny, tmp_path, template, reason):
+def test_a_template_that_misplaces_images_fails_the_request(tiny, tmp_path, template, message):
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(template)
-    with pytest.raises(RequestError) as caught:
+    with pytest.raises(RequestError, match=message) as caught:
         PromptBuilder(folder, describe(folder)).build(messages(ask(CAT)), 16, 2048)
-    assert caught.value.reason is reason
+    assert caught.value.reason is Reason.INVALID_REQUEST
 
 
 def test_the_placeholder_check_catches_a_stray_one(tiny, tokenizer, build):

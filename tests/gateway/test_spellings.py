@@ -5,11 +5,11 @@ import random
 import shutil
 
 import pytest
-import sentencepiece
 from transformers import LlamaTokenizer
 
 from tests.support.chats import SHARED_DATA
 from tests.support.internvl import SPECIAL, edit_json
+from tests.support.tiny import train_sentencepiece
 from tilewire.model.catalog import describe
 from tilewire_gateway.spellings import Speller
 from tilewire_gateway.tokenizer import Tokenizer
@@ -37,16 +37,7 @@ def tokenizer(request, internvl, tmp_path):
         shutil.copy(SHARED_DATA / "internlm2-tokenizer.model", tmp_path / "tokenizer.model")
         with_sentencepiece(tmp_path, 92_544, "InternLM2Tokenizer")
     elif request.param != "dummy":
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(["A cat and a cup. B and C are letters."] * 9),
-            model_prefix=tmp_path / "tokenizer",
-            vocab_size=290,
-            model_type="bpe",
-            byte_fallback=True,
-            normalization_rule_name="identity",
-            remove_extra_whitespaces=False,
-            minloglevel=2,
-        )
+        train_sentencepiece(tmp_path)
         with_sentencepiece(tmp_path, 290, "LlamaTokenizer")
     if request.param == "metaspace":
         config = (tmp_path / "config.json").rename(tmp_path / "aside")

@@ -14,7 +14,7 @@ KERNELS = {"_norm", "_silu_gate", "_rotate_and_store", "_prefill", "_decode", "_
 def compile_for(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.ahead_of_time", str(capability)]
-    output = subprocess.check_output(command, env=environment, text=True)
+    output = subprocess.check_output(command, env=environment, text=True, timeout=290)
     return list(map(json.loads, output.splitlines()))
 
 

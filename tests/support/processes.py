@@ -70,9 +70,11 @@ def started(*arguments, quiet=False, **options):
             try:
                 process.popen.wait(30)
             finally:
+                has_hung = process.popen.poll() is None
                 process.popen.kill()
-            if not quiet or "Traceback" in process.log.read_text():
-                print(process.log.read_text())
+                process.popen.wait(30)
+                if has_hung or not quiet or "Traceback" in process.log.read_text():
+                    print(process.log.read_text())
 
 
 def describe(address):
@@ -95,6 +97,11 @@ def request(chat, *, salt=None, max_dynamic_patch=None, **sampling):
 
 def tokens(response):
     return list(response.choices[0].token_ids)
+
+
+def text_and_tokens(pieces):
+    choices = [piece.choice for piece in pieces]
+    return "".join(c.text for c in choices), [token for c in choices for token in c.token_ids]
 
 
 def ranks_of(process):

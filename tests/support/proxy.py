@@ -16,8 +16,8 @@ class Proxy(encoder_pb2_grpc.EncoderServiceServicer, replica_pb2_grpc.ReplicaSer
         self._encoder = encoder_pb2_grpc.EncoderServiceStub(channel)
         self._replica = replica_pb2_grpc.ReplicaServiceStub(channel)
 
-    def Describe(self, request, _context):
-        return self._replica.Describe(request)
+    def Describe(self, request, context):
+        return self._replica.Describe(request, timeout=context.time_remaining())
 
     def Stage(self, request, context):
         self._files[request.image_key] = request.data

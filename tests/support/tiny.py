@@ -2,6 +2,7 @@
 
 import json
 
+import sentencepiece
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import GPT2Tokenizer, Idefics3Config, Idefics3ForConditionalGeneration
@@ -96,3 +97,16 @@ def write_smolvlm(folder, seed=0, width=WIDTH, tile_size=TILE_SIZE, stored=torch
     processor = {"processor_class": "Idefics3Processor", "image_seq_len": (tile_size // 16) ** 2}
     (folder / "processor_config.json").write_text(json.dumps(processor))
     return folder
+
+
+def train_sentencepiece(folder):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["A cat and a cup. B and C are letters."] * 9),
+        model_prefix=folder / "tokenizer",
+        vocab_size=290,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )

@@ -7,7 +7,6 @@ import random
 import signal
 import socket
 import sys
-from functools import partial
 from itertools import pairwise
 
 import grpc
@@ -87,8 +86,7 @@ def test_failed_requests_are_counted_with_their_cause(service, tmp_path):
 def test_ctrl_c_keeps_the_loads_that_ended(service, tmp_path):
     path = tmp_path / "report.json"
     flags = f"--server={service.url}", f"--output-json={path}", "--request-rate=1e-6"
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
-    with started("bench", *SHORT, "--concurrency=2", *flags, preexec_fn=heed) as run:
+    with started("bench", *SHORT, "--concurrency=2", *flags) as run:
         run.logged("1e-06 requests/s")
         run.popen.send_signal(signal.SIGINT)
         assert run.popen.wait(60) == 130

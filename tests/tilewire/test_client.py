@@ -61,27 +61,6 @@ def test_answers_logprobs_and_urls_arrive_as_the_stub_gives_them(service):
     assert table(answer.choices, values) == pytest.approx(table(expected.choices, values), abs=1e-4)
 
 
-def test_leaving_a_stream_frees_its_request(service):
-    # Far more than gRPC buffers, so that the answers cannot end unread.
-    endless = {"n": 128, "logprobs": 20, "ignore_eos": True}
-
-    async def leave():
-        async with tilewire.AsyncClient(service.address) as client:
-            async with client.stream("Hi", **endless) as pieces:
-                await anext(pieces)
-            await asyncio.to_thread(service.wait_until_nothing_is_held)
-            with pytest.raises(tilewire.Error, match="read it inside its `with` block"):
-                await anext(pieces)
-
-    with tilewire.Client(service.address) as client:
-        with client.stream("Hi", **endless) as pieces:
-            next(pieces)
-        service.wait_until_nothing_is_held()
-        with pytest.raises(tilewire.Error, match="read it inside its `with` block"):
-            next(pieces)
-    asyncio.run(leave())
-
-
 def test_an_async_client_serves_one_event_loop_after_another(service):
     client = tilewire.AsyncClient(service.address)
     assert [asyncio.run(client.model_info()).model for _ in range(2)] == ["tiny"] * 2

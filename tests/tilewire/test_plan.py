@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import Qwen2Config, Qwen2ForCausalLM
@@ -114,7 +114,7 @@ def test_any_plan_carries_its_load_within_its_goals(
     try:
         plan = planned(folders[size], *flags, gpu=gpu, rate=rate)
     except PlanError:
-        return
+        reject()
     for fleet in filter(None, (plan.apart, plan.sharing)):
         assert fleet.decoders * fleet.decoder.capacity.requests_per_second > rate
         assert 1e3 * fleet.first_token_seconds <= first

@@ -1,0 +1,59 @@
+"""A client that leaves frees its request, which nothing else would end here."""
+
+import asyncio
+
+import pytest
+
+import tilewire
+from tests.support.chats import CHATS
+from tests.support.fleet import get, metric
+from tests.support.processes import serve, wait_until
+
+# Far more than gRPC buffers, so that the answers cannot end unread.
+ENDLESS = {"n": 128, "logprobs": 20, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def patient(tiny):
+    with serve(tiny, "--stall-timeout=3600", "--request-timeout=3600") as service:
+        yield service
+
+
+@pytest.fixture
+def wait_until_cancelled(patient):
+    def cancelled():
+        text = get(f"{patient.url}/metrics")
+        return metric(text, "tilewire_requests_total", outcome="cancelled")
+
+    def wait():
+        wait_until(lambda: cancelled() == before + 1, "the cancellation")
+        patient.wait_until_nothing_is_held()
+
+    before = cancelled()
+    return wait
+
+
+def test_a_cancelled_call_frees_all_of_its_answers(patient, wait_until_cancelled):
+    stream = patient.stream(CHATS["one image"], max_tokens=None, **ENDLESS)
+    next(piece for piece in stream if piece.choice.index == 7)
+    stream.cancel()
+    wait_until_cancelled()
+
+
+def test_leaving_a_stream(patient, wait_until_cancelled):
+    with tilewire.Client(patient.address) as client:
+        with client.stream("Hi", **ENDLESS) as pieces:
+            next(pieces)
+        wait_until_cancelled()
+        with pytest.raises(tilewire.Error, match="read it inside its `with` block"):
+            next(pieces)
+
+
+@pytest.mark.anyio
+async def test_leaving_an_async_stream(patient, wait_until_cancelled):
+    async with tilewire.AsyncClient(patient.address) as client:
+        async with client.stream("Hi", **ENDLESS) as pieces:
+            await anext(pieces)
+        await asyncio.to_thread(wait_until_cancelled)
+        with pytest.raises(tilewire.Error, match="read it inside its `with` block"):
+            await anext(pieces)

@@ -1,0 +1,54 @@
+import click
+import pytest
+
+from tilewire.cli.flags import command_line, flag
+from tilewire.images import MAX_PIXELS
+from tilewire.serving.rpc import MAX_REQUEST_BYTES
+
+
+def parsed(name, *arguments):
+    return click.Command("x", params=[flag(name)]).make_context("x", list(arguments)).params[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "shown"),
+    [
+        ("max_request_bytes", [], str(MAX_REQUEST_BYTES)),
+        ("max_image_pixels", [], str(MAX_PIXELS)),
+        ("limit_mm_per_prompt", ["--limit-mm-per-prompt=image=4,video=0"], "4"),
+        ("limit_mm_per_prompt", ['--limit-mm-per-prompt={"image": {"count": 2}}'], "2"),
+        ("limit_mm_per_prompt", ['--limit-mm-per-prompt={"video": 0}'], "64"),
+        ("limit_mm_per_prompt", ["--limit-mm-per-prompt.image", "0"], "0"),
+        (
+            "allowed_media_domains",
+            ["--allowed-media-domains=A.test, é.test"],
+            "a.test xn--9ca.test",
+        ),
+        (
+            "allowed_media_networks",
+            ["--allowed-media-networks=10.0.0.0/8 ::1"],
+            "10.0.0.0/8 ::1/128",
+        ),
+    ],
+)
+def test_flag_values_reach_the_children_unchanged(name, arguments, shown):
+    value = parsed(name, *arguments)
+    passed_on = command_line({name: value}, [name])
+    assert " ".join(argument.partition("=")[2] for argument in passed_on) == shown
+    assert parsed(name, *passed_on) == value
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "--limit-mm-per-prompt=images=4",
+        "--limit-mm-per-prompt=image=-1",
+        "--max-request-bytes=2GiB",
+        "--allowed-media-domains=",
+        "--allowed-media-domains=https://a.test",
+        "--allowed-media-networks=10.0.0.1/8",
+    ],
+)
+def test_a_bad_flag_value_is_refused(argument):
+    with pytest.raises(click.BadParameter):
+        parsed(argument[2:].partition("=")[0].replace("-", "_"), argument)

@@ -51,7 +51,7 @@ COPY --from=toolkit /usr/local/cuda-13.0 /usr/local/cuda
 RUN pip install -c constraints.txt --extra-index-url https://download.pytorch.org/whl/cu130 \
     "$(grep ^torch== constraints.txt)+cu130"
 # flash-attn has no wheel for this torch. Each job needs up to 10 GB of memory.
-# 2.8.3 compiles as C++17, which the headers of torch 2.14 refuse.
+# It holds torch at 2.13: it compiles as C++17, which the headers of 2.14 refuse.
 ARG MAX_JOBS=4 FLASH_ATTN_CUDA_ARCHS="80;90;100;120"
 RUN pip install -c constraints.txt einops==0.8.1 ninja==1.13.0 packaging psutil wheel==0.45.1 \
     && CUDA_HOME=/usr/local/cuda FLASH_ATTENTION_FORCE_BUILD=TRUE \

@@ -3,7 +3,11 @@
 name: tilewire
 
 x-serve: &serve
-  command: [serve, "${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}", --host=0.0.0.0]
+  command:
+    - serve
+    - ${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
+    - --host=0.0.0.0
+    - --metrics-port=9090  # for the health check, as it needs no key and no TLS; not published
   env_file: [{path: tilewire.env, required: false}]  # for HF_TOKEN and TILEWIRE_ variables
   ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
   volumes: [models:/models]
@@ -14,7 +18,15 @@ x-serve: &serve
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
   healthcheck:
-    test: [CMD, tilewire, status]
+    test:
+      - CMD
+      - python
+      - -c
+      - |
+        import http.client
+        probe = http.client.HTTPConnection("127.0.0.1", 9090)
+        probe.request("GET", "/health")
+        raise SystemExit(probe.getresponse().status != 200)
     start_period: 2h
 
 services:

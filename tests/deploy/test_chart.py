@@ -156,6 +156,19 @@ def test_values_reach_the_command_line_as_they_were_typed():
     )
 
 
+@pytest.mark.parametrize(
+    ("resources", "threads"),
+    [
+        ({"requests": {"cpu": "6500m"}, "limits": {"cpu": 16}}, "3"),
+        ({"requests": None, "limits": {"cpu": 16}}, "8"),
+    ],
+)
+def test_ranks_share_the_cores_that_their_pod_is_promised(resources, threads):
+    values = NAMED | {"decoder": {"tensorParallelSize": 2, "resources": resources}}
+    variables = containers(rendered(values))["decoder"]["env"]
+    assert {"name": "OMP_NUM_THREADS", "value": threads} in variables
+
+
 def settings(values, prefix=""):
     for key, value in values.items():
         yield prefix + key, value

@@ -12,7 +12,8 @@ import pytest
 
 from tests.support.chats import CHATS
 from tests.support.cluster import DEPLOY, require, run
-from tests.support.processes import FREE_PORTS, Service, encoder, started, tokens
+from tests.support.fleet import free_port
+from tests.support.processes import FREE_PORTS, Service, encoder, serve, started, tokens
 from tilewire.cli.main import main
 
 
@@ -71,13 +72,32 @@ def test_the_gateways_install_steps_give_a_gateway_without_torch(tmp_path, tiny,
     assert tokens(answer) == reference.answer(CHATS["one image"]).tokens
 
 
-@pytest.mark.parametrize(("profile", "target"), [("cpu", "cpu"), ("gpu", "cuda")])
-def test_compose_reads_its_file_and_the_command_line_takes_its_command(profile, target):
+def composed(profile):
     require("docker-compose")
     flags = ["-f", DEPLOY / "compose.yaml", "--profile", profile, "config", "--format=json"]
     (service,) = json.loads(run("docker-compose", *flags).stdout)["services"].values()
+    return service
+
+
+@pytest.mark.parametrize(("profile", "target"), [("cpu", "cpu"), ("gpu", "cuda")])
+def test_compose_reads_its_file_and_the_command_line_takes_its_command(profile, target):
+    service = composed(profile)
     name, *words = service["command"]
     parsed = main.commands[name].make_context(name, words).params
     assert [port["target"] for port in service["ports"]] == [8000, 50051]
     assert (parsed["port"], parsed["grpc_port"], parsed["host"]) == (8000, 50051, "0.0.0.0")
     assert (service["build"]["target"], target in stages()) == (target, True)
+
+
+def test_the_compose_health_check_needs_no_key_and_fails_without_a_decoder(tiny, tmp_path):
+    service, port = composed("cpu"), str(free_port())
+    usual = service["command"][-1].removeprefix("--metrics-port=")
+    check = [word.replace(usual, port) for word in service["healthcheck"]["test"][2:]]
+    (tmp_path / "keys").write_text("secret")
+    flags = [f"--metrics-port={port}", f"--api-key-file={tmp_path}/keys"]
+    with serve(tiny, "--encoders=0", *flags):
+        assert run(sys.executable, *check).returncode == 0
+    with started("gateway", tiny, *FREE_PORTS, *flags, f"--decoder=unix:{tmp_path}/none") as alone:
+        alone.logged("metrics on")
+        result = run(sys.executable, *check, check=False)
+        assert (result.returncode, result.stderr) == (1, "")

@@ -66,7 +66,7 @@ dns:{{ include "tilewire.serviceName" . }}.{{ .root.Release.Namespace }}:50051
 {{- define "tilewire.env" -}}
 {{- $own := index .root.Values .tier }}
 {{- $env := dict "HF_HOME" "/models/huggingface" "HOME" "/tmp" }}
-{{- with (($own.resources).requests).cpu }}
+{{- with or (($own.resources).requests).cpu (($own.resources).limits).cpu }}
   {{- /* torch would start a thread for each core of the node */}}
   {{- $cores := hasSuffix "m" (toString .) | ternary (div (trimSuffix "m" (toString .)) 1000) (float64 . | int) }}
   {{- $_ := set $env "OMP_NUM_THREADS" (div $cores (include "tilewire.ranksInPod" $) | max 1) }}

@@ -20,6 +20,7 @@ from tilewire.cli.flags import flag, flag_names
 from tilewire.internal.v1.replica_pb2 import Fingerprints
 from tilewire.model.catalog import describe
 from tilewire.serving.fleet import Fleet
+from tilewire.serving.heap import keep_freed_memory
 from tilewire.serving.rpc import CHANNEL_OPTIONS
 from tilewire.settings import TierSettings
 from tilewire_decoder.encoders import Encoders
@@ -30,6 +31,7 @@ _PULLS = 8
 
 
 def embedding_stream(rounds: int, scratch: Path) -> Iterator[Limited]:
+    keep_freed_memory()  # as a decoder does; the bare stream gains as much
     small = {
         "num_hidden_layers": 1,
         "hidden_size": 64,

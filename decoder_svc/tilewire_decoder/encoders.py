@@ -4,7 +4,6 @@ import asyncio
 import warnings
 from collections.abc import AsyncGenerator, Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +16,8 @@ from tilewire.serving import tracing
 from tilewire.serving.fleet import Fleet
 from tilewire.serving.rpc import DECODED_HEADER
 from tilewire_decoder.scheduling.request import Tile
+from tilewire_kernels.native.finite import has_non_finite
+from tilewire_kernels.native.library import runnable_libraries
 from tilewire_kernels.reference import Kernels
 
 # Nothing writes to a tile, so its tensor may share the message's bytes.
@@ -44,6 +45,7 @@ class Encoders:
         self._fingerprint = vision_fingerprint
         self._width = width
         self._kernels = kernels
+        self._library = next(iter(runnable_libraries()), None)
 
     async def pull(
         self,
@@ -113,12 +115,15 @@ class Encoders:
         values = tile.rows * self._width
         if len(data) != values * dtype.itemsize:
             raise _mismatch(f"sent {len(data)} bytes for {name}, not {values * dtype.itemsize}")
-        # In numpy, as torch would start a second pool of threads beside the model's.
-        if bad := count_non_finite(data, dtype_name):
+        flat = torch.frombuffer(data, dtype=dtype)
+        if flat.data_ptr() % dtype.itemsize:
+            flat = torch.frombuffer(bytearray(data), dtype=dtype)
+        # Not by torch, which would start a second pool of threads beside the model's.
+        is_cleared = self._library and not has_non_finite(self._library, flat)
+        if not is_cleared and (bad := count_non_finite(data, dtype_name)):
             raise RequestError(
                 Reason.NON_FINITE,
                 f"the encoder sent {bad} non-finite values among the {values} of {name}; "
                 "check its checkpoint and its --dtype",
             )
-        aligned = np.require(np.frombuffer(data, f"u{dtype.itemsize}"), requirements=["ALIGNED"])
-        return torch.frombuffer(aligned, dtype=dtype).view(tile.rows, self._width)
+        return flat.view(tile.rows, self._width)

@@ -16,6 +16,7 @@ from tilewire.model.description import Description
 from tilewire.model.opening import OpenModel, open_model
 from tilewire.progress import Progress
 from tilewire.serving.fleet import Fleet
+from tilewire.serving.heap import keep_freed_memory
 from tilewire.serving.lifetime import until_sigterm
 from tilewire.serving.status import Context, errors_as_status
 from tilewire.serving.worker import ModelThread, Worker
@@ -122,6 +123,7 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     rank = await thread.run(_load, model, settings, place)
     if place.rank:
         return await _follow(rank, thread)
+    keep_freed_memory()
     runner = Runner(rank, shared_cores(settings, rank.kernels.device))
     await thread.run(runner.self_test)
 

@@ -10,6 +10,7 @@ import torch
 from tilewire.errors import ReplicaLostError, stopping_the_start
 from tilewire.internal.v1.replica_pb2 import DescribeResponse, EncoderState
 from tilewire.model.opening import OpenModel, open_model
+from tilewire.serving.heap import keep_freed_memory
 from tilewire.serving.worker import HEALTH_SECONDS, ModelThread, Stopwatch, Worker
 from tilewire.settings import EncoderSettings
 from tilewire_encoder import metrics
@@ -17,7 +18,6 @@ from tilewire_encoder.batcher import Batcher, Encoded
 from tilewire_encoder.cache import TileCache
 from tilewire_encoder.cutting import Cutter
 from tilewire_encoder.encoder import Encoder
-from tilewire_encoder.heap import keep_freed_memory
 from tilewire_encoder.pixels import Pixels
 from tilewire_encoder.runner import Runner
 from tilewire_encoder.service import EncoderService

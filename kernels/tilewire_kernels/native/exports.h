@@ -1,6 +1,7 @@
 // The C interface that library.py binds. `bfloat16` tells the element type behind the void pointers.
 #pragma once
 
+#include "finite.h"
 #include "int16_attention.h"
 #include "stack.h"
 
@@ -56,6 +57,10 @@ void tilewire_attention(const Heads* heads, const Batch* batch, void* qkv, void*
 void tilewire_int16_tile_attention(const float* qkv, float* out, Index tiles, Index positions,
                                    Index heads, Index head_dim) {
   int16::tile_attention({qkv, out, tiles, positions, heads, head_dim});
+}
+
+Index tilewire_has_non_finite(const char* data, Index bytes, Index exponents) {
+  return has_non_finite(data, bytes, exponents);
 }
 
 void tilewire_stack(const DecoderLayer* layers, void* const* caches, const Batch* batch,

@@ -75,6 +75,8 @@ class NativeLibrary:
         self.attention.argtypes = [heads, batch] + [_POINTER] * 4 + [_INDEX]
         self.int16_tile_attention = library.tilewire_int16_tile_attention
         self.int16_tile_attention.argtypes = [_POINTER] * 2 + [_INDEX] * 4
+        self.has_non_finite = library.tilewire_has_non_finite
+        self.has_non_finite.argtypes = [_POINTER, _INDEX, _INDEX]
         self.stack = library.tilewire_stack
         self.stack.argtypes = [layers, _POINTER, batch, _POINTER, _POINTER, _INDEX, _INDEX]
 

@@ -53,6 +53,25 @@ def test_both_kinds_of_load_through_both_doors(service, tmp_path, door):
     assert "| 4 / 0 " in result.stdout
 
 
+def test_the_report_says_what_was_sent_and_each_load_has_the_same_mix(service, tmp_path):
+    flags = [f"--server={service.url}", "--concurrency=2", "--request-rate=50", "--num-prompts=12"]
+    flags += ["--image-size=64x48", "--image-size=none", "--seed=1", "--api-key=s3cret"]
+    found, _ = report(tmp_path, *flags)
+    closed, poisson_sizes = (
+        [each["image_size"] for each in load["requests"]] for load in found["loads"]
+    )
+    assert (closed, {*map(str, closed)}) == (poisson_sizes, {"[64, 48]", "None"})
+    drawn = 11 / found["loads"][1]["requests"][-1]["start"]
+    assert [load["sent_per_second"] for load in found["loads"]] == [None, pytest.approx(drawn)]
+    assert found["flags"]["image_size"] == [[[64, 48], 1], [None, 1]]
+    assert "s3cret" not in json.dumps(found)
+
+
+def test_more_clients_than_requests_are_refused(service):
+    result = tilewire("bench", f"--server={service.url}", "--concurrency=32")
+    assert (result.returncode, "raise --num-prompts to 32" in result.stderr) == (2, True)
+
+
 def test_repeated_images_hit_the_cache_and_variables_stand_for_options(service, tmp_path):
     variables = {
         "TILEWIRE_SERVER": service.url + "/v1",
@@ -147,9 +166,9 @@ def test_the_mix_follows_its_weights_and_fresh_photos_differ_in_every_part():
 
 def test_the_figures_of_known_times():
     traces = [
-        Trace(0, True, [1.0, 1.1, 1.4], 1.4, 10, None, 5),
-        Trace(1, False, [1.2, 2.2], 2.2),  # no usage, and too slow after its first token
-        Trace(1, True, [1.1], 4.0, error="lost"),
+        Trace(0, (9, 9), [1.0, 1.1, 1.4], 1.4, 10, None, 5),
+        Trace(1, None, [1.2, 2.2], 2.2),  # no usage, and too slow after its first token
+        Trace(1, (9, 9), [1.1], 4.0, error="lost"),
     ]
     summary = Summary.of("", traces, Goal(first_token_ms=1000, per_token_ms=200))
     assert (summary.seconds, summary.answered, summary.errors) == (4, 2, {"lost": 1})

@@ -47,7 +47,7 @@ async def poisson(
 
 
 async def _timed(send: Send, question: Question, start: float, on_end: OnEnd) -> Trace:
-    trace = Trace(start, has_image=question.image is not None)
+    trace = Trace(start, question.image_size)
     try:
         await send(trace)
     except BenchError as error:

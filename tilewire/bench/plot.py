@@ -23,7 +23,9 @@ def plot(path: Path, title: str, runs: Sequence[tuple[Summary, list[Trace]]], go
     summaries, places = [summary for summary, _ in runs], range(len(runs))
     answers = [each.requests_per_second for each in summaries]
     rates.bar(places, answers, color="lightgrey", label="answered")
-    rates.bar(places, [each.goodput_per_second for each in summaries], 0.5, label="within the goal")
+    if goal != Goal():
+        good = [each.goodput_per_second for each in summaries]
+        rates.bar(places, good, 0.5, label="within the goal")
     rates.set_xticks(places, [each.load for each in summaries])
     rates.set(title="Throughput and goodput", ylabel="requests/s")
     rates.margins(y=0.2)  # room for the legend above the bars
@@ -39,6 +41,7 @@ def _distributions(
             axes.ecdf([1e3 * value for value in values], label=load, color=f"C{index}")
     if goal_ms is not None:
         axes.axvline(goal_ms, color="grey", linestyle="--", label="goal")
-    axes.set(title=title, xlabel="ms", ylabel="share at or below", xlim=(0, None))
+    axes.set(title=title, xlabel="ms", ylabel="share at or below")
+    axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
     if any(seconds.values()):
         axes.legend()

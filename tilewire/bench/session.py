@@ -3,7 +3,7 @@
 import json
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -17,7 +17,7 @@ from tilewire.bench.http_door import open_http
 from tilewire.bench.load import closed_loop, poisson
 from tilewire.bench.summary import Goal, Summary
 from tilewire.bench.trace import BenchError, Door, Target, Trace
-from tilewire.bench.workload import Workload
+from tilewire.bench.workload import Question, Workload
 
 
 @dataclass
@@ -37,11 +37,9 @@ class Session:
         door: Door
         async with (open_http if self.target.is_http else open_grpc)(self.target) as door:
             self.model = door.model
-            questions = partial(self.workload.questions, chance=chance)
-            with _counter("warm-up", warmups) as count:
-                traces = await closed_loop(door, questions(warmups), 1, count)
-            if error := next((trace.error for trace in traces if trace.error), None):
-                raise BenchError(f"the warm-up failed: {error}")
+            questions = partial(self.workload.questions, chance=chance, mix_seed=self.seed)
+            if warmups:
+                await _warm_up(door, questions(warmups))
             for number in clients:
                 with _counter(load := f"{number} client{'s' * (number > 1)}", requests) as count:
                     traces = await closed_loop(door, questions(requests), number, count)
@@ -49,27 +47,35 @@ class Session:
             for rate in rates:
                 with _counter(load := f"{rate:g} requests/s", requests) as count:
                     traces = await poisson(door, questions(requests), rate, chance, count)
-                self._record(load, traces)
+                self._record(load, traces, is_open=True)
 
-    def _record(self, load: str, traces: list[Trace]) -> None:
-        summary = Summary.of(load, traces, self.goal)
+    def _record(self, load: str, traces: list[Trace], is_open: bool = False) -> None:
+        summary = Summary.of(load, traces, self.goal, is_open)
         self.runs.append((summary, traces))
         print(f"{load}: {summary.answered} answered in {summary.seconds:.1f} s", file=sys.stderr)
         for message, count in summary.errors.items():
             print(f"{load}: {count} failed: {message}", file=sys.stderr)
 
-    def write_json(self, path: Path) -> None:
+    def write_json(self, path: Path, flags: Mapping[str, Any]) -> None:
         report = {
             "server": self.target.server,
             "model": self.model,
             "seed": self.seed,
+            "flags": flags,
             "goal": asdict(self.goal),
             "loads": [
                 asdict(summary) | {"requests": [_request(t, traces[0].start) for t in traces]}
                 for summary, traces in self.runs
             ],
         }
-        path.write_text(json.dumps(report, indent=1) + "\n")
+        path.write_text(json.dumps(report, indent=1, default=str) + "\n")
+
+
+async def _warm_up(door: Door, questions: Sequence[Question]) -> None:
+    with _counter("warm-up", len(questions)) as count:
+        traces = await closed_loop(door, questions, 1, count)
+    if error := next((trace.error for trace in traces if trace.error), None):
+        raise BenchError(f"the warm-up failed: {error}")
 
 
 @contextmanager

@@ -48,6 +48,7 @@ class Summary:
     prompt_tokens: int | None  # None if the server does not report them
     cached_tokens: int | None
     output_tokens: int
+    sent_per_second: float | None  # what chance made of an open load's rate
     requests_per_second: float
     images_per_second: float
     tokens_per_second: float
@@ -58,8 +59,10 @@ class Summary:
     answer_ms: Percentiles | None
 
     @classmethod
-    def of(cls, load: str, traces: Sequence[Trace], goal: Goal) -> Self:
-        seconds = max(trace.end for trace in traces) - min(trace.start for trace in traces)
+    def of(cls, load: str, traces: Sequence[Trace], goal: Goal, is_open: bool = False) -> Self:
+        """A load `is_open` if its requests do not wait for answers."""
+        first, last = min(t.start for t in traces), max(t.start for t in traces)
+        seconds = max(trace.end for trace in traces) - first
         good = [trace for trace in traces if trace.error is None]
         tokens, spread = sum(trace.tokens for trace in good), Percentiles.in_milliseconds
         return cls(
@@ -70,8 +73,11 @@ class Summary:
             prompt_tokens=_total([trace.prompt_tokens for trace in good]),
             cached_tokens=_total([trace.cached_tokens for trace in good]),
             output_tokens=tokens,
+            sent_per_second=(len(traces) - 1) / (last - first)
+            if is_open and last > first
+            else None,
             requests_per_second=len(good) / seconds,
-            images_per_second=sum(trace.has_image for trace in good) / seconds,
+            images_per_second=sum(bool(trace.image_size) for trace in good) / seconds,
             tokens_per_second=tokens / seconds,
             goodput_per_second=sum(map(goal.is_met, good)) / seconds,
             first_token_ms=spread([trace.first_token for trace in good]),

@@ -33,6 +33,7 @@ def _cells(summary: Summary) -> dict[str, str]:
             "-" if count is None else f"{count:,}" for count in tokens
         ),
         "Duration (s)": figure(summary.seconds),
+        "Poisson arrivals/s, as drawn": figure(summary.sent_per_second),
         "Requests/s": figure(summary.requests_per_second),
         "Goodput (requests/s)": figure(summary.goodput_per_second),
         "Images/s": figure(summary.images_per_second),

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, Protocol
 
 from tilewire.bench.workload import Question
+from tilewire.tiles import Size
 
 
 class BenchError(Exception):
@@ -18,7 +19,7 @@ class Trace:
     """Times are seconds on `time.perf_counter`."""
 
     start: float
-    has_image: bool
+    image_size: Size | None
     pieces: list[float] = field(default_factory=list)  # when each piece of text came
     end: float = 0
     prompt_tokens: int | None = None

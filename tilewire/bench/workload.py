@@ -18,6 +18,7 @@ class Question:
     text: str
     image: bytes | None  # a JPEG
     max_tokens: int
+    image_size: Size | None = None
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,24 @@ class Workload:
     photos: Sequence[Image.Image] = ()  # RGB; without any, images are coloured noise
     repeat_share: float = 0
 
-    def questions(self, count: int, chance: random.Random) -> list[Question]:
-        """Each text starts differently, so only an image that is repeated can hit a cache."""
+    def questions(self, count: int, chance: random.Random, mix_seed: int = 0) -> list[Question]:
+        """Each text starts differently, so only an image that is repeated can hit a cache.
+
+        `mix_seed` alone decides the sizes and the repeats, so that loads can be compared.
+        """
+        mix = random.Random(mix_seed)
         sizes, weights = zip(*self.sizes, strict=True)
         shown: dict[Size, list[bytes]] = {}
         questions = []
-        for size in chance.choices(sizes, weights, k=count):
+        for size in mix.choices(sizes, weights, k=count):
             image = None
-            if size and size in shown and chance.random() < self.repeat_share:
-                image = chance.choice(shown[size])
+            if size and size in shown and mix.random() < self.repeat_share:
+                image = mix.choice(shown[size])
             elif size:
                 image = self._fresh_image(size, chance)
                 shown.setdefault(size, []).append(image)
             text = f"{chance.randrange(10**6):06}. {self.prompt}"
-            questions.append(Question(text, image, self.max_tokens))
+            questions.append(Question(text, image, self.max_tokens, size))
         return questions
 
     def _fresh_image(self, size: Size, chance: random.Random) -> bytes:

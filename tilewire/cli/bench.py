@@ -27,6 +27,11 @@ _COUNT, _POSITIVE = click.IntRange(1), click.FloatRange(0, 1e9, min_open=True)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _PLOT_ENDINGS = (".png", ".svg", ".pdf")
 _MAX_SIDE = 16384
+# With the seed, they repeat a run. Not the key or the extra body, which may be secret.
+_RECORDED = (
+    "concurrency", "request_rate", "num_prompts", "num_warmups", "prompt", "max_tokens",
+    "ignore_eos", "image_size", "image", "repeat_share", "max_dynamic_patch",
+)  # fmt: skip
 
 
 def _weighted_size(text: str) -> tuple[Size | None, float]:
@@ -107,6 +112,11 @@ def _bench(output_json: Path | None, plot: Path | None, **values: Any) -> None:
     if any(map(math.isnan, rates)):
         raise click.BadParameter("it must be a number", param_hint="--request-rate")
     clients = values["concurrency"] or (() if rates else (1,))
+    if (most := max(clients, default=0)) > values["num_prompts"]:
+        raise click.UsageError(
+            f"{values['num_prompts']} requests cannot occupy {most} clients; "
+            f"raise --num-prompts to {most} or more"
+        )
     interrupted = False
     try:
         asyncio.run(session.run(clients, rates, values["num_prompts"], values["num_warmups"]))
@@ -120,7 +130,7 @@ def _bench(output_json: Path | None, plot: Path | None, **values: Any) -> None:
     summaries = [summary for summary, _ in session.runs]
     click.echo(summary_table(summaries))
     if output_json:
-        session.write_json(output_json)
+        session.write_json(output_json, {name: values[name] for name in _RECORDED})
     if plot:
         from tilewire.bench.plot import plot as draw
 

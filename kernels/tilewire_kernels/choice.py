@@ -59,6 +59,11 @@ def choose_kernels(
     if quantization or int16:
         flag = "--quantization int8" if quantization else "--dtype int16"
         library = _library_for(flag, dtype, device, attention)
+        if quantization and for_tower and not library.has_vnni:
+            logger.warning(
+                "without AVX-512 VNNI, --quantization int8 speeds up only decoding, and images "
+                "take longer; leave it out unless answers are long"
+            )
         return NativeKernels(dtype, library, int8=bool(quantization), int16=int16)
     if device.type == "cuda":
         return _gpu_kernels(dtype, device, attention, disabled)

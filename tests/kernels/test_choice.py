@@ -101,3 +101,11 @@ def test_int8_is_refused_where_it_cannot_run(monkeypatch, arguments, cause):
     monkeypatch.setattr(choice, "runnable_libraries", list)
     with pytest.raises(choice.UnavailableError, match=cause):
         choice.choose_kernels(*arguments, quantization="int8")
+
+
+@pytest.mark.parametrize("vnni", [False, True])
+def test_int8_warns_where_it_slows_a_tower(monkeypatch, caplog, vnni):
+    library = SimpleNamespace(name="some", has_vnni=vnni)
+    monkeypatch.setattr(choice, "runnable_libraries", lambda: [library])
+    choice.choose_kernels("float32", quantization="int8", for_tower=True)
+    assert ("images take longer" in caplog.text) != vnni

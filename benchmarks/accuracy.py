@@ -87,12 +87,23 @@ def record(output: Path, server: str) -> None:
 @click.argument("reference", type=click.Path(exists=True, path_type=Path))
 @click.argument("others", type=click.Path(exists=True, path_type=Path), nargs=-1)
 def compare(reference: Path, others: tuple[Path, ...]) -> None:
-    lines = [["Answers", "Positions", "Top-1 agreement (%)", "Mean KL", "KL p99"]]
+    lines = [
+        [
+            "Answers",
+            "Same as the reference",
+            "Positions",
+            "Top-1 agreement (%)",
+            "Mean KL",
+            "KL p99",
+        ]
+    ]
     for path in others:
-        both = zip(json.loads(reference.read_text()), json.loads(path.read_text()), strict=True)
+        exact = json.loads(reference.read_text())
+        both = zip(exact, json.loads(path.read_text()), strict=True)
         agree, kl = zip(*(pair for answers in both for pair in _pairs(*answers)), strict=True)
         cells = f"{100 * mean(agree):.1f}", f"{mean(kl):.2g}", f"{quantiles(kl, n=100)[98]:.2g}"
-        lines.append([path.stem, f"{len(kl):,}", *cells])
+        same = len(exact) - agree.count(False)  # an answer is followed to its first difference
+        lines.append([path.stem, f"{same} of {len(exact)}", f"{len(kl):,}", *cells])
     print(markdown(lines))
 
 

@@ -71,7 +71,15 @@ class Contest:
 
     def table(self) -> str:
         ours = self._engines[0].name
-        lines = [["Case", *(engine.name for engine in self._engines), "Result", "Target", "Met"]]
+        lines = [
+            [
+                "Case",
+                *(engine.name for engine in self._engines),
+                "Result",
+                "Target",
+                "Met beside these",
+            ]
+        ]
         for row, values in self.values.items():
             target, peers, gain = ROWS[row].target, self._ranked_peers(row), None
             if values[ours] and row == "second-question":

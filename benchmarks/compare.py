@@ -5,6 +5,7 @@ import signal
 import sys
 import tempfile
 import traceback
+from collections import Counter
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
@@ -37,6 +38,10 @@ def _named(text: str) -> tuple[str, str]:
     name, _, how = text.partition("=")
     if not how.startswith(("http://", "https://")) and "{port}" not in how:
         raise ValueError(f"{text!r} is neither NAME=URL nor NAME=COMMAND with {{port}} in it")
+    try:
+        shlex.split(how)
+    except ValueError as error:
+        raise ValueError(f"{name}'s command is not one for a shell ({error})") from None
     return name, how
 
 
@@ -64,6 +69,7 @@ def _against_peers(
                 if not engines:
                     raise click.ClickException(f"Tilewire did not start: {error}") from error
                 contest.problems[name] = f"it did not start: {error}"
+                print(f"{name} did not start: {error}", file=sys.stderr)
                 continue
             if engines:  # ours sleeps when idle, and its watchdog would take a freeze for a stall
                 engine.freeze()
@@ -125,6 +131,8 @@ def main(
     mode: str,
     logs: Path,
 ) -> None:
+    if twice := [name for name, count in Counter(name for name, _ in peers).items() if count > 1]:
+        raise click.UsageError(f"two peers are called {twice[0]!r}; give each a name of its own")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped too
     logs.mkdir(parents=True, exist_ok=True)
     chosen, problems = rows or ALL_ROWS, []

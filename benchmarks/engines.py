@@ -65,7 +65,7 @@ class Engine:
                 if not self.process or time.monotonic() > deadline:
                     raise
                 if (status := self.process.poll()) is not None:
-                    raise BenchError(f"it ended with status {status}; see its log") from error
+                    raise BenchError(f"it ended with status {status}") from error
                 time.sleep(0.1)
 
     def _check_health(self) -> None:
@@ -117,12 +117,16 @@ def started(name: str, how: str, logs: Path, **variables: str) -> Iterator[Engin
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    with (logs / f"{name.replace('/', '-')}.log").open("w") as log:
+    log_path = logs / f"{name.replace('/', '-')}.log"
+    with log_path.open("w") as log:
         command = shlex.split(how.replace("{port}", str(port)))
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
     engine = Engine(name, f"http://127.0.0.1:{port}", process)
     try:
-        engine.wait_for_an_answer()
+        try:
+            engine.wait_for_an_answer()
+        except BenchError as error:
+            raise BenchError(f"{error}; see {log_path}") from error
         yield engine
     finally:
         family = engine.processes()

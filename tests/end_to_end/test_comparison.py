@@ -2,10 +2,13 @@ import sys
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
+from benchmarks import compare
 from benchmarks.engines import started as started_engine
 from benchmarks.engines import tilewire_command
 from tests.support.processes import DEADLINE, assert_all_end, started
+from tilewire.bench.trace import BenchError
 
 
 @pytest.mark.real_weights
@@ -29,3 +32,23 @@ def test_the_frozen_workers_of_a_peer_that_died_are_ended(tiny, tmp_path):
         peer.process.wait(DEADLINE)
     assert len(family) > 1
     assert_all_end(family)
+
+
+@pytest.mark.parametrize(
+    ("peers", "message"),
+    [
+        (["a=one {port}", "a=other {port}"], "two peers are called 'a'"),
+        (['a=one "x {port}'], "No closing quotation"),
+    ],
+)
+def test_peers_that_cannot_be_told_apart_or_read_are_refused(peers, message):
+    result = CliRunner().invoke(compare.main, [f"--peer={peer}" for peer in peers])
+    assert (result.exit_code, message in result.output) == (2, True)
+
+
+def test_a_peer_that_ends_at_once_is_reported_with_its_log(tmp_path):
+    with (
+        pytest.raises(BenchError, match=f"status 1; see {tmp_path}/broken.log"),
+        started_engine("broken", "false {port}", tmp_path),
+    ):
+        pass

@@ -1,4 +1,4 @@
-"""The questions that a benchmark asks, all made before its clock starts."""
+"""The questions that a benchmark asks, all built before its clock starts."""
 
 import io
 import random

@@ -97,8 +97,8 @@ def compare(reference: Path, others: tuple[Path, ...]) -> None:
             "KL p99",
         ]
     ]
+    exact = json.loads(reference.read_text())
     for path in others:
-        exact = json.loads(reference.read_text())
         both = zip(exact, json.loads(path.read_text()), strict=True)
         agree, kl = zip(*(pair for answers in both for pair in _pairs(*answers)), strict=True)
         cells = f"{100 * mean(agree):.1f}", f"{mean(kl):.2g}", f"{quantiles(kl, n=100)[98]:.2g}"

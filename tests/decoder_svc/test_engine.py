@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.ranks import load_rank
+from tests.support.tiny import WIDTH
 from tilewire.model.opening import open_model
 from tilewire.sampling import Sampling
 from tilewire.serving.worker import ModelThread, Stopwatch
@@ -16,7 +17,7 @@ from tilewire_decoder.scheduling.request import Request, Tile
 from tilewire_decoder.scheduling.scheduler import Scheduler
 from tilewire_kernels.paging import BLOCK_SIZE
 
-TILES, ROWS, WIDTH = 100, 4, 96
+TILES, ROWS = 100, 4
 
 
 class Deaf:

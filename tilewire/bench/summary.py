@@ -61,8 +61,8 @@ class Summary:
     @classmethod
     def of(cls, load: str, traces: Sequence[Trace], goal: Goal, is_open: bool = False) -> Self:
         """A load `is_open` if its requests do not wait for answers."""
-        first, last = min(t.start for t in traces), max(t.start for t in traces)
-        seconds = max(trace.end for trace in traces) - first
+        starts = [trace.start for trace in traces]
+        seconds = max(trace.end for trace in traces) - min(starts)
         good = [trace for trace in traces if trace.error is None]
         tokens, spread = sum(trace.tokens for trace in good), Percentiles.in_milliseconds
         return cls(
@@ -73,9 +73,7 @@ class Summary:
             prompt_tokens=_total([trace.prompt_tokens for trace in good]),
             cached_tokens=_total([trace.cached_tokens for trace in good]),
             output_tokens=tokens,
-            sent_per_second=(len(traces) - 1) / (last - first)
-            if is_open and last > first
-            else None,
+            sent_per_second=_rate(starts) if is_open else None,
             requests_per_second=len(good) / seconds,
             images_per_second=sum(bool(trace.image_size) for trace in good) / seconds,
             tokens_per_second=tokens / seconds,
@@ -85,6 +83,11 @@ class Summary:
             per_token_ms=spread([t.per_token for t in good if t.per_token is not None]),
             answer_ms=spread([trace.end - trace.start for trace in good]),
         )
+
+
+def _rate(times: Sequence[float]) -> float | None:
+    span = max(times) - min(times)
+    return (len(times) - 1) / span if span else None
 
 
 def _total(counts: Sequence[int | None]) -> int | None:

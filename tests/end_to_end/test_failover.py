@@ -153,7 +153,8 @@ def test_a_gateway_comes_back_on_its_ports(fleet, reference):
 
 
 def test_sigterm_finishes_what_is_under_way_and_refuses_the_rest(tiny):
-    with serve(tiny, env=FAULTY) as service:
+    with serve(tiny, "--encoders=2", "--decoders=2", env=FAULTY) as service:
+        wait_for_replicas(service.url, 2, 2)
         undisturbed = text_and_tokens(service.stream(CHAT, max_tokens=300))
         stream, tiers = (
             service.stream(CHAT, max_tokens=300, top_k=SLOW),

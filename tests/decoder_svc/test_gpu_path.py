@@ -1,5 +1,7 @@
 """The whole decoder as it runs on a GPU: Triton kernels, padded replays and overlapped steps."""
 
+import os
+import socket
 from contextlib import contextmanager
 from importlib.util import find_spec
 
@@ -8,9 +10,10 @@ import torch
 
 from tests.support.chats import CAT, QUESTION, ROCKET, ask, opened, saved
 from tests.support.device import DEVICE, DTYPES, ON_GPU, triton_kernels
+from tests.support.fleet import free_port
 from tests.support.internvl import InternVl
 from tests.support.pipeline import Pipeline
-from tests.support.processes import serve
+from tests.support.processes import encoder, separate_tiers, serve, started
 from tests.support.ranks import load_rank
 from tilewire.errors import ReplicaLostError
 from tilewire.model.opening import open_model
@@ -35,10 +38,29 @@ def model(tmp_path_factory):
     return InternVl(tmp_path_factory.mktemp("gpu"), "qwen3", "6B", heads=(6, 2))
 
 
+@contextmanager
+def served(model, ranks, flags, monkeypatch):
+    """The service, and the process whose log has the decoder's lines."""
+    if not ON_GPU or ranks <= torch.cuda.device_count():
+        with serve(model.hf, *flags, "--gpu-memory-utilization=0.5") as service:
+            yield service, service.process
+        return
+    # NCCL lets two ranks share a GPU only if it takes them for two machines.
+    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+        monkeypatch.setenv(name, socket.if_indextoname(1))
+    flags = [*flags, "--nnodes=2", f"--master-port={free_port()}", "--dtype=float32"]
+    flags.append(f"--kv-cache-memory-bytes={CACHE['kv_cache_memory_bytes']}")
+    second = os.environ | {"NCCL_HOSTID": "second"}
+    with (
+        started("decoder", model.hf, *flags, "--node-rank=1", env=second),
+        encoder(model.hf) as tower,
+        separate_tiers(model.hf, [tower.address], *flags) as service,
+    ):
+        yield service, service.decoder
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_served_batch_gives_the_tokens_of_transformers(model, ranks):
-    if ON_GPU and torch.cuda.device_count() < ranks:
-        pytest.skip("too few GPUs")
+def test_a_served_batch_gives_the_tokens_of_transformers(model, ranks, monkeypatch):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
     flags += [f"--device={DEVICE.type}", "--attention-backend=triton", f"--tp={ranks}"]
     expected = [model.answer(chat).tokens[:LENGTH] for chat in CHATS]
@@ -48,7 +70,7 @@ def test_a_served_batch_gives_the_tokens_of_transformers(model, ranks):
     penalized = model.model.generate(**model.inputs(CHATS[2]), repetition_penalty=0.2, **options)
     assert penalized[0, -LENGTH:].tolist() != expected[2]
 
-    with serve(model.hf, *flags, "--gpu-memory-utilization=0.2") as service:
+    with served(model, ranks, flags, monkeypatch) as (service, decoder):
         streams = [
             service.stream(CHATS[0], max_tokens=LENGTH),
             service.stream(CHATS[1], max_tokens=LENGTH, stop_token_ids=[expected[1][4]]),
@@ -61,8 +83,8 @@ def test_a_served_batch_gives_the_tokens_of_transformers(model, ranks):
             [id_ for piece in stream for id_ in piece.choice.token_ids] for stream in streams
         ]
         service.wait_until_nothing_is_held()
-        service.process.logged(r"with the Triton kernels \(towers: SDPA, prefill: Triton\)")
-        service.process.logged("graphs replay up to 4 decodes")
+        decoder.logged(r"with the Triton kernels \(towers: SDPA, prefill: Triton\)")
+        decoder.logged("graphs replay up to 4 decodes")
     stopped = expected[1][: expected[1].index(expected[1][4]) + 1]
     assert answers == [expected[0], stopped, penalized[0, -LENGTH:].tolist()]
 

@@ -19,7 +19,7 @@ from benchmarks.start import warm_start
 from benchmarks.wire import embedding_stream
 from benchmarks.workload import MODEL
 from tilewire.bench.table import markdown
-from tilewire.bench.trace import BenchError
+from tilewire.bench.trace import BenchError, Target
 from tilewire_kernels.choice import choose_kernels
 
 LIMITED_ROWS = {
@@ -36,7 +36,9 @@ ALL_ROWS = [*against_peers.ROWS, *LIMITED_ROWS]
 
 def _named(text: str) -> tuple[str, str]:
     name, _, how = text.partition("=")
-    if not how.startswith(("http://", "https://")) and "{port}" not in how:
+    if Target(how).is_http:
+        return name, how
+    if "{port}" not in how:
         raise ValueError(f"{text!r} is neither NAME=URL nor NAME=COMMAND with {{port}} in it")
     try:
         shlex.split(how)

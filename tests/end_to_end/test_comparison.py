@@ -39,6 +39,7 @@ def test_the_frozen_workers_of_a_peer_that_died_are_ended(tiny, tmp_path):
     [
         (["a=one {port}", "a=other {port}"], "two peers are called 'a'"),
         (['a=one "x {port}'], "No closing quotation"),
+        (["a=HTTP://127.0.0.1:1/it's"] * 2, "two peers are called 'a'"),
     ],
 )
 def test_peers_that_cannot_be_told_apart_or_read_are_refused(peers, message):

@@ -134,6 +134,8 @@ def test_an_absent_server_is_named(scheme):
     ("arguments", "words"),
     [
         (["--image-size=640"], "640x480"),
+        (["--concurrency=1,2"], "repeat the flag"),
+        (["--request-rate=0,5"], "has a comma"),
         (["--image-size=1x1:0"], "above 0"),
         (["--extra-body=[]"], "JSON object"),
         (["--plot=plot.txt"], ".png"),

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,15 @@ def _weighted_size(text: str) -> tuple[Size | None, float]:
     return size, weight
 
 
+def _one_load(kind: Callable[[str], object]) -> Callable[[str], object]:
+    def read(text: str) -> object:
+        if "," in text:  # as a list, 1,5 or 1,000 could be misread
+            raise ValueError(f"{text!r} has a comma; give one number, and repeat the flag for more")
+        return kind(text)
+
+    return read
+
+
 def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json.loads(text), dict):
         raise ValueError('it must be a JSON object, such as {"top_k": 1}')
@@ -62,13 +72,15 @@ _OPTIONS = [
     option(
         "concurrency",
         "A load of this many clients in a closed loop. Repeat it for each. By default, 1.",
-        type=_COUNT,
+        type=_one_load(_COUNT),
+        metavar="N",
         multiple=True,
     ),
     option(
         "request-rate",
         "A load of Poisson arrivals, this many a second. Repeat it for each.",
-        type=_POSITIVE,
+        type=_one_load(_POSITIVE),
+        metavar="RATE",
         multiple=True,
     ),
     option("num-prompts", "Requests in each load.", type=_COUNT, default=16),

@@ -48,7 +48,7 @@ def _cut_plane(original: Image.Image, plan: TilePlan, resample: int, out: Pixels
     out[: rows * columns] = crops.reshape(-1, side, side)
     if len(out) > rows * columns:
         source = original if plan.thumbnail == "original" else plane
-        out[-1] = source.resize((side, side), resample)
+        out[-1] = np.asarray(source.resize((side, side), resample))
 
 
 def decode(data: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -116,7 +117,8 @@ def constants(folder: Path) -> None:
     tiling = describe(model).tiling
     for size in (1024, 768), (4000, 3000):
         plan, data = tiling.plan(size, 12), questions(1, size)[0].image or b""
-        seconds = median_seconds(partial(cut_tiles, data, tiling, 12, plan.grid), 5)
+        cut = partial(cut_tiles, data, tiling, 12, plan.grid)
+        seconds = median_seconds(cut, 5, time.process_time)  # of all its threads
         megapixels = (size[0] * size[1] + plan.tiles * tiling.tile_size**2) / 1e6
         print(
             f"Cutting a {size} JPEG takes {1e3 * seconds / megapixels:.1f} ms for each megapixel."

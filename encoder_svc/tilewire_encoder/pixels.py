@@ -34,7 +34,7 @@ def cut_tiles(
     def cut(colour: int) -> None:
         _cut_plane(planes[colour], plan, tiling.resample, tiles[..., colour])
 
-    # Pillow resizes each colour on its own, so this changes no value, and takes a third as long.
+    # Pillow resizes each colour on its own, so this changes no value.
     with ThreadPoolExecutor(len(planes)) as threads:
         list(threads.map(cut, range(len(planes))))
     return list(tiles)

@@ -15,7 +15,7 @@ ENCODER_RESERVE = 2 * GIB
 
 # Core seconds, from benchmarks/planning.py.
 GATEWAY_REQUEST, GATEWAY_MEGAPIXEL, GATEWAY_TOKEN = 11e-3, 1.5e-3, 280e-6
-CUTTING_MEGAPIXEL = 20e-3  # of the file and of its tiles
+CUTTING_MEGAPIXEL = 25e-3  # of the file and of its tiles
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Looking at a running fleet from outside."""
 
+import atexit
 import json
 import socket
 import urllib.request
@@ -10,8 +11,12 @@ from tests.support.processes import DEADLINE, wait_until
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """It stays bound, so Linux gives it to nobody who asks for port 0, yet a server can take it."""
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def get(url, key=None, context=None):

@@ -15,7 +15,6 @@ from tilewire_kernels.reference import Kernels
 logger = logging.getLogger(__name__)
 
 _AMPERE = 8  # the first generation with bfloat16, and the oldest that Triton supports
-_HOPPER = 9
 
 
 class UnavailableError(Exception):
@@ -69,8 +68,7 @@ def choose_kernels(
     if device.type == "cuda":
         return _gpu_kernels(dtype, device, attention, disabled)
     if attention == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
-        from tilewire_kernels.cuda.chip import Chip
-        from tilewire_kernels.cuda.kernels import TritonKernels
+        from tilewire_kernels.cuda.kernels import Chip, TritonKernels
 
         return TritonKernels(dtype, device, Chip(processors=1, shared_bytes=0), None, disabled)
     if attention in ("triton", "flash-attn"):
@@ -135,9 +133,8 @@ def _gpu_kernels(
         logger.warning("%s, so answers on this %s will be slower", problem, card.name)
         return Kernels(dtype, device)
 
-    from tilewire_kernels.cuda.chip import Chip
     from tilewire_kernels.cuda.flash import find_flash_attention
-    from tilewire_kernels.cuda.kernels import TritonKernels
+    from tilewire_kernels.cuda.kernels import Chip, TritonKernels
 
     flash = find_flash_attention(card.major, dtype) if attention in ("auto", "flash-attn") else None
     if attention == "flash-attn" and not flash:
@@ -148,6 +145,6 @@ def _gpu_kernels(
     if attention == "reference":
         disabled = [*disabled, "prefill", "decode"]
     shared_bytes = getattr(card, "shared_memory_per_block_optin", 0)  # ROCm's builds lack it
-    chains = card.major >= _HOPPER and not torch.version.hip
-    chip = Chip(card.multi_processor_count, shared_bytes, chains)
-    return TritonKernels(dtype, device, chip, flash, disabled)
+    return TritonKernels(
+        dtype, device, Chip(card.multi_processor_count, shared_bytes), flash, disabled
+    )

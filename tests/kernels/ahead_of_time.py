@@ -22,8 +22,7 @@ from tilewire.sharding import plan_shards
 from tilewire_decoder.capacity import Capacity
 from tilewire_decoder.model import LanguageModel
 from tilewire_encoder.tower import VisionTower
-from tilewire_kernels.cuda.chip import Chip
-from tilewire_kernels.cuda.kernels import TritonKernels
+from tilewire_kernels.cuda.kernels import Chip, TritonKernels
 from tilewire_kernels.paging import PagedBatch
 
 META = torch.device("meta")
@@ -100,7 +99,7 @@ def spilled_bytes(kernel):
 def main(capability):
     compiled = compile_instead_of_launching(capability)
     for name, ranks, dtype in CASES:
-        kernels = TritonKernels(dtype, META, Chip(132, SHARED_BYTES[capability], capability >= 90))
+        kernels = TritonKernels(dtype, META, Chip(132, SHARED_BYTES[capability]))
         with tempfile.TemporaryDirectory() as folder:
             shallow = {"num_hidden_layers": 2}
             model = open_model(str(write_config(Path(folder), name, shallow, shallow)), "dummy")

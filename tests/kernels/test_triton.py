@@ -12,8 +12,7 @@ from tilewire.cli.flags import KERNELS as FLAG_CHOICES
 from tilewire_kernels.comparison import compare_language_kernels, compare_tower_kernels
 from tilewire_kernels.cuda import flash
 from tilewire_kernels.cuda import kernels as cuda
-from tilewire_kernels.cuda.chip import Chip
-from tilewire_kernels.cuda.kernels import KERNELS, TritonKernels
+from tilewire_kernels.cuda.kernels import KERNELS, Chip, TritonKernels
 from tilewire_kernels.paging import BLOCK_SIZE, PagedBatch
 from tilewire_kernels.reference import HeadNorms, Kernels, Norm
 

@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewire_kernels.cuda.chip import Chip, await_inputs
 from tilewire_kernels.cuda.softmax import absorb, padded_head, score_scale
 from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
 
@@ -37,9 +36,7 @@ def _decode(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
     sequence, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     length = tl.load(context_lengths + sequence).to(tl.int32)
     share = tl.cdiv(tl.cdiv(length, STEP), tl.num_programs(2)) * STEP
@@ -81,9 +78,7 @@ def _join_splits(
     HEAD_DIM: tl.constexpr,
     PADDED: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
     head = tl.program_id(0).to(tl.int64)  # counted through all sequences
     split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED)
     places = head * splits + split
@@ -95,11 +90,13 @@ def _join_splits(
     tl.store(out + head * HEAD_DIM + dims, mixed, dims < HEAD_DIM)
 
 
-def decode(queries: Tensor, cache: KvCache, batch: PagedBatch, out: Tensor, chip: Chip) -> None:
+def decode(
+    queries: Tensor, cache: KvCache, batch: PagedBatch, out: Tensor, processors: int
+) -> None:
     """Fills `out` for the batch's leading decodes."""
     (_, heads, head_dim), sequences = queries.shape, batch.decodes
     padded, group = padded_head(head_dim), heads // cache.kv_heads
-    wanted = triton.cdiv(_PROGRAMS_PER_PROCESSOR * chip.processors, sequences * cache.kv_heads)
+    wanted = triton.cdiv(_PROGRAMS_PER_PROCESSOR * processors, sequences * cache.kv_heads)
     splits = min(_MAX_SPLITS, wanted)
     parts = queries.new_empty(sequences, heads, splits, head_dim, dtype=torch.float32)
     part_weights = parts.new_empty(sequences, heads, splits)
@@ -123,15 +120,7 @@ def decode(queries: Tensor, cache: KvCache, batch: PagedBatch, out: Tensor, chip
         BLOCK=BLOCK_SIZE,
         num_warps=4,
         num_stages=5,
-        **chip.chaining,
     )
     _join_splits[(sequences * heads,)](
-        parts,
-        part_weights,
-        out,
-        splits,
-        HEAD_DIM=head_dim,
-        PADDED=padded,
-        MAX_SPLITS=_MAX_SPLITS,
-        **chip.chaining,
+        parts, part_weights, out, splits, HEAD_DIM=head_dim, PADDED=padded, MAX_SPLITS=_MAX_SPLITS
     )

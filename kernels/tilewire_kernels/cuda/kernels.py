@@ -1,11 +1,11 @@
 """The GPU form of each operation."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tilewire_kernels.cuda.chip import Chip
 from tilewire_kernels.cuda.decode import decode
 from tilewire_kernels.cuda.flash import FlashAttention2
 from tilewire_kernels.cuda.norm import normalize
@@ -17,6 +17,12 @@ from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
 from tilewire_kernels.reference import Activation, HeadNorms, Kernels, Norm, Rejoin
 
 KERNELS = ("norm", "silu_gate", "patches", "rotary", "prefill", "decode", "tile_attention")
+
+
+@dataclass(frozen=True)
+class Chip:
+    processors: int
+    shared_bytes: int  # the most that one program may have
 
 
 class TritonKernels(Kernels):
@@ -57,17 +63,17 @@ class TritonKernels(Kernels):
 
     def activate(self, x: Tensor, activation: Activation | None) -> Tensor:
         if activation == "silu_gate" and activation not in self._disabled:
-            return silu_gate(x, self._chip)
+            return silu_gate(x)
         return super().activate(x, activation)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return super().norm(x, norm) if "norm" in self._disabled else normalize(x, norm, self._chip)
+        return super().norm(x, norm) if "norm" in self._disabled else normalize(x, norm)
 
     def norm_in_place(self, x: Tensor, norm: Norm) -> None:
         if "norm" in self._disabled:
             super().norm_in_place(x, norm)
         else:
-            normalize(x, norm, self._chip, out=x)
+            normalize(x, norm, out=x)
 
     def rejoin(
         self,
@@ -84,7 +90,7 @@ class TritonKernels(Kernels):
 
         def layer(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
             stream = total(project(x)) if total else project(x)
-            return stream, normalize(stream, norm, self._chip, residual, scale)
+            return stream, normalize(stream, norm, residual, scale)
 
         return layer
 
@@ -105,14 +111,14 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         if "rotary" in self._disabled:
             return super().rotate_and_store(qkv, rotation, cache, slots, norms).contiguous()
-        return rotate_and_store(qkv, rotation, cache, slots, norms, self._chip)
+        return rotate_and_store(qkv, rotation, cache, slots, norms)
 
     def attend(self, queries: Tensor, cache: KvCache, batch: PagedBatch) -> Tensor:
         out, decodes = queries.new_empty(queries.shape), batch.decodes
         if decodes and "decode" in self._disabled:
             out[:decodes] = self._attend_plainly(queries, cache, batch, range(decodes))
         elif decodes:
-            decode(queries, cache, batch, out, self._chip)
+            decode(queries, cache, batch, out, self._chip.processors)
 
         prompts = range(decodes, len(batch.runs))
         if prompts and "prefill" in self._disabled:
@@ -120,7 +126,7 @@ class TritonKernels(Kernels):
         elif prompts and self._flash and self._flash.handles(cache.head_dim):
             out[decodes:] = self._flash.prefill(queries, cache, batch)
         elif prompts:
-            prefill(queries, cache, batch, out, self._chip)
+            prefill(queries, cache, batch, out, roomy=self._chip.shared_bytes >= 160 << 10)
         return out.flatten(1)
 
     def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewire_kernels.cuda.chip import Chip, await_inputs
 from tilewire_kernels.reference import Norm
 
 
@@ -22,12 +21,9 @@ def _norm(
     width: tl.tensor,
     epsilon: tl.tensor,
     PADDED: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     inside = columns < width
-    gains = tl.load(weight + columns, inside, 0)
-    await_inputs(CHAINED)
     values = tl.load(x + row * x_stride + columns, inside, 0).to(tl.float32)
     if residual is not None:
         if scale is not None:
@@ -39,7 +35,7 @@ def _norm(
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / width, 0)
     values *= tl.rsqrt(tl.sum(values * values) / width + epsilon)
-    values *= gains.to(tl.float32)
+    values *= tl.load(weight + columns, inside, 0).to(tl.float32)
     if bias is not None:
         values += tl.load(bias + columns, inside, 0).to(tl.float32)
     tl.store(out + row * out_stride + columns, values, inside)
@@ -48,7 +44,6 @@ def _norm(
 def normalize(
     x: Tensor,
     norm: Norm,
-    chip: Chip,
     residual: Tensor | None = None,
     scale: Tensor | None = None,
     out: Tensor | None = None,
@@ -70,6 +65,5 @@ def normalize(
         float(norm.epsilon),
         PADDED=padded,
         num_warps=min(16, max(1, padded // 512)),
-        **chip.chaining,
     )
     return out

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewire_kernels.cuda.chip import Chip
 from tilewire_kernels.cuda.softmax import absorb, padded_head, score_scale
 from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
 
@@ -63,11 +62,11 @@ def _prefill(
     tl.store(out + places, mixed / total[:, None], inside)
 
 
-def prefill(queries: Tensor, cache: KvCache, batch: PagedBatch, out: Tensor, chip: Chip) -> None:
-    """Fills `out` for the runs after the decodes."""
+def prefill(queries: Tensor, cache: KvCache, batch: PagedBatch, out: Tensor, roomy: bool) -> None:
+    """Fills `out` for the runs after the decodes. `roomy` chips have 160 KiB of shared memory."""
     _, heads, head_dim = queries.shape
     padded, runs = padded_head(head_dim), batch.runs[batch.decodes :]
-    wide, roomy = padded * queries.itemsize > 256, chip.shared_bytes >= 160 << 10
+    wide = padded * queries.itemsize > 256
     rows, step = (32, 32) if wide else (128, 64)
     longest = max(end - start for start, end in runs)
     _prefill[heads, triton.cdiv(longest, rows), len(runs)](

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewire_kernels.cuda.chip import Chip, await_inputs
 from tilewire_kernels.paging import BLOCK_SIZE, KvCache
 from tilewire_kernels.reference import HeadNorms
 
@@ -39,9 +38,7 @@ def _rotate_and_store(
     PADDED_HALF: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]  # queries, keys, then values
     dims = tl.arange(0, PADDED_HALF)[None, :]
@@ -73,12 +70,7 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    qkv: Tensor,
-    rotation: Tensor,
-    cache: KvCache,
-    slots: Tensor,
-    norms: HeadNorms | None,
-    chip: Chip,
+    qkv: Tensor, rotation: Tensor, cache: KvCache, slots: Tensor, norms: HeadNorms | None
 ) -> Tensor:
     all_heads: Tensor = qkv.contiguous().unflatten(1, (-1, cache.head_dim))
     tokens, count, _ = all_heads.shape
@@ -98,6 +90,5 @@ def rotate_and_store(
         PADDED_HALF=triton.next_power_of_2(half),
         HEADS=_HEADS_AT_ONCE,
         BLOCK=BLOCK_SIZE,
-        **chip.chaining,
     )
     return all_heads[:, :heads]

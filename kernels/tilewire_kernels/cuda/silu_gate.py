@@ -4,16 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewire_kernels.cuda.chip import Chip, await_inputs
-
 _COLUMNS = 1024
 
 
 @triton.jit
-def _silu_gate(
-    x: tl.tensor, out: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
-    await_inputs(CHAINED)
+def _silu_gate(x: tl.tensor, out: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < width
@@ -22,10 +17,8 @@ def _silu_gate(
     tl.store(out + row * width + columns, gate * tl.sigmoid(gate) * value, inside)
 
 
-def silu_gate(x: Tensor, chip: Chip) -> Tensor:
+def silu_gate(x: Tensor) -> Tensor:
     rows, width = len(x), x.shape[1] // 2
     out = x.new_empty(rows, width)
-    _silu_gate[rows, triton.cdiv(width, _COLUMNS)](
-        x.contiguous(), out, width, COLUMNS=_COLUMNS, **chip.chaining
-    )
+    _silu_gate[rows, triton.cdiv(width, _COLUMNS)](x.contiguous(), out, width, COLUMNS=_COLUMNS)
     return out

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from urllib.parse import urlencode
 
 import pytest
@@ -33,29 +34,43 @@ VALUES = TINY | {
 
 
 class Watched:
-    def __init__(self, release, port):
+    def __init__(self, release, port, folder):
         self.release, self.url = release, f"http://127.0.0.1:{port}/api/v1"
         self.objects = rendered(VALUES, "-n", release.namespace, name=release.name)
         self.rules = of_kind(self.objects, "PrometheusRule")[0]["spec"]
+        monitor = of_kind(self.objects, "ServiceMonitor")[0]["spec"]
+        (self._endpoint,), wanted = monitor["endpoints"], monitor["selector"]["matchLabels"].items()
+        services = [each["metadata"] for each in of_kind(self.objects, "Service")]
+        (self._service,) = [each["name"] for each in services if wanted <= each["labels"].items()]
+        self._targets = folder / "targets.json"
 
     def scrape_config(self):
         """What the Prometheus Operator makes of the ServiceMonitor."""
-        monitor = of_kind(self.objects, "ServiceMonitor")[0]["spec"]
-        (endpoint,), wanted = monitor["endpoints"], monitor["selector"]["matchLabels"].items()
-        services = [each["metadata"] for each in of_kind(self.objects, "Service")]
-        (name,) = [each["name"] for each in services if wanted <= each["labels"].items()]
+        return {
+            "job_name": self._service,
+            "scrape_interval": self._endpoint["interval"],
+            "file_sd_configs": [{"files": [str(self._targets)], "refresh_interval": "1s"}],
+        }
+
+    def discover(self):
+        """Hands Prometheus a pod of each tier, and waits until it has reached them."""
+        behind = partial(self.release.node.behind, self._service)
+        wait_until(lambda: sum(not pod.deleted.is_set() for pod in behind()) == 3, "the pods")
         targets = [
             {
-                "targets": [f"{pod.address}:{pod.port(endpoint['port'])}"],
-                "labels": {"namespace": pod.namespace, "service": name, "pod": pod.name},
+                "targets": [f"{pod.address}:{pod.port(self._endpoint['port'])}"],
+                "labels": {"namespace": pod.namespace, "service": self._service, "pod": pod.name},
             }
-            for pod in self.release.node.behind(name)
+            for pod in behind()
+            if not pod.deleted.is_set()
         ]
-        return {
-            "job_name": name,
-            "scrape_interval": endpoint["interval"],
-            "static_configs": targets,
-        }
+        self._targets.write_text(json.dumps(targets))
+
+        def is_scraping():
+            with suppress(OSError):
+                return self.query("up") == [1, 1, 1]
+
+        wait_until(is_scraping, "three targets")
 
     def query(self, expression):
         answer = json.loads(get(f"{self.url}/query?{urlencode({'query': expression})}"))
@@ -103,20 +118,14 @@ def watched(cluster, tmp_path_factory):
     model = write_config(folder / "small", "InternVL3-1B", language, {"num_hidden_layers": 2})
     with empty_release(cluster, folder, small=model) as release:
         release.upgrade(values=VALUES)
-        wait_until(lambda: len(release.node.behind(f"{release.name}-metrics")) == 3, "the pods")
-        watched = Watched(release, port)
+        watched = Watched(release, port, folder)
         (folder / "rules.yaml").write_text(json.dumps(watched.rules))
         config = {"global": {"evaluation_interval": "1s"}, "rule_files": ["rules.yaml"]}
         config["scrape_configs"] = [watched.scrape_config()]
         (path := folder / "prometheus.yaml").write_text(json.dumps(config))
         flags = [f"--web.listen-address=127.0.0.1:{port}", f"--storage.tsdb.path={folder}/data"]
-
-        def is_scraping():
-            with suppress(OSError):
-                return watched.query("up") == [1, 1, 1]
-
         with daemon(folder, "prometheus", f"--config.file={path}", *flags):
-            wait_until(is_scraping, "three targets")
+            watched.discover()
             yield watched
 
 
@@ -172,9 +181,15 @@ def test_what_a_plain_hpa_asks_for_is_recorded(watched):
         wait_until(lambda selector=selector: len(watched.query(selector)) == 1, selector)
 
 
-def test_an_alert_comes_when_the_encoders_are_gone_and_none_before(watched):
-    """The last with this release, which it leaves without encoders."""
-    wait_until(lambda: not watched.query('ALERTS{alertname!="TilewireSlowFirstToken"}'), "calm")
-    watched.release.node.holds_back = lambda _labels: True
-    next(pod for pod in watched.release.node.pods.values() if "encoder" in pod.name).deleted.set()
+def test_an_alert_lasts_just_while_the_encoders_are_gone(watched):
+    def is_calm():
+        return not watched.query('ALERTS{alertname!="TilewireSlowFirstToken"}')
+
+    node = watched.release.node
+    wait_until(is_calm, "calm")
+    node.holds_back = lambda _labels: True
+    next(pod for pod in node.pods.values() if "encoder" in pod.name).deleted.set()
     wait_until(lambda: watched.query('ALERTS{alertname="TilewireTierDown",tier="encoder"}'), "it")
+    node.holds_back = lambda _labels: False
+    watched.discover()
+    wait_until(is_calm, "calm again")

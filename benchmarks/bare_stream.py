@@ -4,8 +4,11 @@ import asyncio
 
 import grpc
 
+from tilewire.serving.heap import keep_freed_memory
+
 
 async def serve() -> None:
+    keep_freed_memory()  # as an encoder does
     messages: dict[int, bytes] = {}
 
     async def send(request: bytes, context: grpc.aio.ServicerContext) -> None:

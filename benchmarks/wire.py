@@ -31,7 +31,7 @@ _PULLS = 8
 
 
 def embedding_stream(rounds: int, scratch: Path) -> Iterator[Limited]:
-    keep_freed_memory()  # as a decoder does; the bare stream gains as much
+    keep_freed_memory()  # as a decoder does, and for both streams
     small = {
         "num_hidden_layers": 1,
         "hidden_size": 64,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from benchmarks.stopping import stopping
 from tests.support.internvl import InternVl
 from tests.support.processes import TILEWIRE, serve
 
@@ -26,7 +27,7 @@ def write_images(folder: Path, count: int) -> None:
 def peak_mib(command: list[str]) -> float:
     """Reads VmHWM, since a child's ru_maxrss starts from its parent's, and this one has torch."""
     peak, deadline = 0, time.monotonic() + DEADLINE
-    with subprocess.Popen(command) as process:
+    with subprocess.Popen(command) as process, stopping(process.kill):
         while process.poll() is None:
             if time.monotonic() > deadline:
                 process.kill()
@@ -43,7 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         model = InternVl(scratch, heads=(14, 2))
-        with serve(model.original) as service:
+        with serve(model.original) as service, stopping(service.process.popen.terminate):
             for count in [*map(int, sys.argv[1:])] or SIZES:
                 folder = scratch / f"images-{count}"
                 write_images(folder, count)

@@ -1,7 +1,6 @@
 """Tilewire beside its peers, and beside this machine's limits. Run with `make bench`."""
 
 import shlex
-import signal
 import sys
 import tempfile
 import traceback
@@ -135,7 +134,6 @@ def main(
 ) -> None:
     if twice := [name for name, count in Counter(name for name, _ in peers).items() if count > 1]:
         raise click.UsageError(f"two peers are called {twice[0]!r}; give each a name of its own")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped too
     logs.mkdir(parents=True, exist_ok=True)
     chosen, problems = rows or ALL_ROWS, []
     if own := [row for row in against_peers.ROWS if row in chosen]:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.stopping import stopping
 from benchmarks.workload import MODEL, questions
 from tilewire.bench.http_door import open_http
 from tilewire.bench.load import closed_loop
@@ -99,6 +100,15 @@ class Engine:
         time.sleep(_SETTLE_SECONDS)
         _send(self.processes(), signal.SIGSTOP)
 
+    def stop(self) -> None:
+        if self.process:
+            family = self.processes()
+            _send(family, signal.SIGCONT)
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(_STOP_SECONDS)
+            _send(family, signal.SIGKILL)
+
 
 def _send(processes: Sequence[psutil.Process], number: int) -> None:
     for process in processes:
@@ -122,17 +132,9 @@ def started(name: str, how: str, logs: Path, **variables: str) -> Iterator[Engin
         command = shlex.split(how.replace("{port}", str(port)))
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
     engine = Engine(name, f"http://127.0.0.1:{port}", process)
-    try:
+    with process, stopping(engine.stop):
         try:
             engine.wait_for_an_answer()
         except BenchError as error:
             raise BenchError(f"{error}; see {log_path}") from error
         yield engine
-    finally:
-        family = engine.processes()
-        _send(family, signal.SIGCONT)
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
-        _send(family, signal.SIGKILL)
-        process.wait()

@@ -13,6 +13,7 @@ import torch
 
 from benchmarks.figures import Limited
 from benchmarks.staging import staged
+from benchmarks.stopping import stopping
 from benchmarks.workload import PHOTO, questions
 from tests.support.processes import started
 from tests.support.real_shapes import write_config
@@ -40,16 +41,15 @@ def embedding_stream(rounds: int, scratch: Path) -> Iterator[Limited]:
     }
     folder = write_config(scratch / "78b", "InternVL3-78B", vision=small)
     flags = "--grpc-port=0", "--load-format=dummy", "--dtype=bfloat16", "--device=cpu"
-    bare = subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.bare_stream"], stdout=subprocess.PIPE, text=True
-    )
-    try:
-        with started("encoder", folder, *flags) as encoder:
-            addresses = encoder.logged(r"ready on (\S+)")[1], bare.stdout.readline().strip()
-            ours, limits = asyncio.run(_rates(rounds, folder, *addresses))
-    finally:
-        bare.kill()
-        bare.wait()
+    command = [sys.executable, "-m", "benchmarks.bare_stream"]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as bare,
+        stopping(bare.kill),
+        started("encoder", folder, *flags) as encoder,
+        stopping(encoder.popen.terminate),
+    ):
+        addresses = encoder.logged(r"ready on (\S+)")[1], bare.stdout.readline().strip()
+        ours, limits = asyncio.run(_rates(rounds, folder, *addresses))
     yield Limited("Embedding stream at 78B width", "GB/s", ours, limits, "bare gRPC", least=0.8)
 
 

@@ -1,4 +1,6 @@
+import signal
 import sys
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -22,6 +24,28 @@ def test_a_terminated_comparison_leaves_no_engine_behind_not_even_a_frozen_one(t
         comparison.popen.terminate()
         comparison.popen.wait(DEADLINE)
         assert_all_end(engines)
+
+
+TERMINATED_IN_A_FINALIZER = """
+import pathlib, signal, sys, weakref
+from benchmarks.engines import started
+
+with started("tiny", sys.argv[1], pathlib.Path(sys.argv[2])) as peer:
+    peer.freeze()
+    print("frozen", file=sys.stderr)
+    input()
+    weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
+"""
+
+
+def test_sigterm_ends_a_benchmark_and_its_engine_even_if_it_lands_in_a_finalizer(tiny, tmp_path):
+    program = [sys.executable, "-c", TERMINATED_IN_A_FINALIZER]
+    with started(tilewire_command(tiny), tmp_path, program=program, stdin=PIPE) as benchmark:
+        benchmark.logged("frozen")
+        engine = benchmark.descendants()
+        benchmark.popen.communicate(b"\n", DEADLINE)
+        assert benchmark.popen.returncode == -signal.SIGTERM
+        assert_all_end(engine)
 
 
 def test_the_frozen_workers_of_a_peer_that_died_are_ended(tiny, tmp_path):

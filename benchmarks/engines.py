@@ -1,6 +1,7 @@
 """A server under test: started from a command and frozen between its turns, or found at a URL."""
 
 import asyncio
+import json
 import os
 import shlex
 import signal
@@ -55,11 +56,12 @@ class Engine:
                 raise BenchError(f"{trace.cached_tokens} tokens of a new prompt came from a cache")
         return traces
 
-    def wait_for_an_answer(self) -> None:
+    def wait_for_an_answer(self, is_tilewire: bool = False) -> None:
         deadline, asked = time.monotonic() + _START_SECONDS, questions(1, None, 1)
         while True:
             try:
-                self._check_health()
+                if is_tilewire:
+                    self._check_encoders()
                 self.ask(asked)
                 return
             except BenchError as error:
@@ -69,13 +71,18 @@ class Engine:
                     raise BenchError(f"it ended with status {status}") from error
                 time.sleep(0.1)
 
-    def _check_health(self) -> None:
-        """A server may answer text before it can take images. One without the route passes."""
+    def _check_encoders(self) -> None:
+        """Tilewire answers text while its encoders still load, which would count in any timing."""
         try:
-            urllib.request.urlopen(f"{self.url.removesuffix('/v1')}/health", timeout=60).close()
+            with urllib.request.urlopen(f"{self.url}/status", timeout=60) as response:
+                replicas = json.load(response)["replicas"]
         except OSError as error:
-            if getattr(error, "code", 503) == 503:
-                raise BenchError(f"{self.url} is not ready ({error})") from error
+            raise BenchError(f"{self.url} is not ready ({error})") from error
+        encoders = sum(replica["tier"] == "encoder" for replica in replicas)
+        for replica in replicas:
+            reached = replica["load"].get("reachable_encoders", encoders)
+            if replica["state"] != "ready" or reached < encoders:
+                raise BenchError(f"its {replica['tier']} is not ready for images")
 
     def processes(self) -> list[psutil.Process]:
         """With those that have outlived their parent since the last call."""
@@ -134,7 +141,7 @@ def started(name: str, how: str, logs: Path, **variables: str) -> Iterator[Engin
     engine = Engine(name, f"http://127.0.0.1:{port}", process)
     with process, stopping(engine.stop):
         try:
-            engine.wait_for_an_answer()
+            engine.wait_for_an_answer(any(Path(word).name == "tilewire" for word in command))
         except BenchError as error:
             raise BenchError(f"{error}; see {log_path}") from error
         yield engine

@@ -15,7 +15,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
-from urllib.request import urlopen
 
 import aiohttp
 import click
@@ -121,7 +120,6 @@ def two_encoders(model: str, rounds: int, scratch: Path) -> Iterator[Limited]:
         for count in 1, 2:
             command = tilewire_command(folder, "--load-format=dummy", f"--encoders={count}")
             engine = stack.enter_context(started(str(count), command, scratch, OMP_NUM_THREADS="1"))
-            _wait_for_encoders(engine, count)
             _give_each_encoder_a_core(engine)
             engine.ask(questions(1, PHOTO, 1))
             engines.append(engine)
@@ -140,16 +138,6 @@ def _with_a_hollow_decoder(model: str, folder: Path) -> Path:
     config["text_config"] |= {"num_hidden_layers": 1, "intermediate_size": 64}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
-
-
-def _wait_for_encoders(engine: Engine, count: int) -> None:
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while time.monotonic() < deadline:
-        with urlopen(f"{engine.url}/status", timeout=_ANSWER_SECONDS) as response:
-            if json.load(response)["replicas"][-1]["load"].get("reachable_encoders") == count:
-                return
-        time.sleep(0.1)
-    raise BenchError(f"the decoder did not reach {count} encoders; see the server's log")
 
 
 def _give_each_encoder_a_core(engine: Engine) -> None:

@@ -1,4 +1,4 @@
-"""From the command to the first answer, with the model's files in the page cache."""
+"""From the command to an answer with every tier ready, with the model's files in the page cache."""
 
 import time
 from collections.abc import Iterator

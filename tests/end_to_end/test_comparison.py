@@ -1,3 +1,4 @@
+import json
 import signal
 import sys
 from subprocess import PIPE
@@ -9,6 +10,7 @@ from click.testing import CliRunner
 from benchmarks import compare
 from benchmarks.engines import started as started_engine
 from benchmarks.engines import tilewire_command
+from tests.support.fleet import get
 from tests.support.processes import DEADLINE, assert_all_end, started
 from tilewire.bench.trace import BenchError
 
@@ -46,6 +48,13 @@ def test_sigterm_ends_a_benchmark_and_its_engine_even_if_it_lands_in_a_finalizer
         benchmark.popen.communicate(b"\n", DEADLINE)
         assert benchmark.popen.returncode == -signal.SIGTERM
         assert_all_end(engine)
+
+
+def test_nothing_is_timed_before_a_late_encoder_is_ready(tiny, tmp_path):
+    late = 'import sys, time; time.sleep(10 * ("encoder" in sys.orig_argv))'
+    (tmp_path / "sitecustomize.py").write_text(late)
+    with started_engine("tiny", tilewire_command(tiny), tmp_path, PYTHONPATH=str(tmp_path)) as ours:
+        assert json.loads(get(f"{ours.url}/status"))["image_problem"] is None
 
 
 def test_the_frozen_workers_of_a_peer_that_died_are_ended(tiny, tmp_path):

@@ -1,8 +1,10 @@
-"""One stream's inter-token p99 beside others' images, with a core each for encoder and decoder."""
+"""One stream's inter-token gaps beside others' images, with a core each for encoder and decoder."""
 
 import asyncio
 import os
+import time
 from collections.abc import Awaitable, Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import grpc
@@ -18,7 +20,7 @@ from tilewire.model.files import locate
 from tilewire.serving.rpc import CHANNEL_OPTIONS
 
 _TOKENS = 300
-_LEAD_SECONDS = 0.5  # for the others' work to be under way
+_QUIET_SECONDS = 20  # about what the photo takes on one core
 
 
 def isolation(rounds: int, scratch: Path) -> Iterator[Limited]:
@@ -34,11 +36,20 @@ def isolation(rounds: int, scratch: Path) -> Iterator[Limited]:
                 async for _tile in EncoderServiceStub(channel).Pull(pull):
                     pass
 
-        loads = lambda: asyncio.sleep(1), encoding, lambda: engine.answers(questions(1, PHOTO, 1))
-        found = [[asyncio.run(_p99_ms(engine, load)) for load in loads] for _ in range(rounds)]
-    quiet, encoded, prefilled = zip(*found, strict=True)
+        loads = (
+            lambda: asyncio.sleep(_QUIET_SECONDS),
+            encoding,
+            lambda: engine.answers(questions(1, PHOTO, 1)),
+        )
+        found = [[asyncio.run(_gaps_ms(engine, load)) for load in loads] for _ in range(rounds)]
+    quiet, encoded, prefilled = (
+        [float(np.percentile(gaps, 99)) for gaps in own] for own in zip(*found, strict=True)
+    )
     yield Limited("Inter-token p99 beside encoding", "ms", encoded, quiet, "quiet", most=1.5)
     yield Limited("The same with their prefill", "ms", prefilled, quiet, "quiet")
+    # Stalls for a prefill may be rarer than one gap in a hundred.
+    longest = [max(gaps) for *_, gaps in found]
+    yield Limited("The longest gap with their prefill", "ms", longest, quiet, "quiet p99")
 
 
 def _pin(engine: Engine) -> str:
@@ -55,15 +66,17 @@ def _pin(engine: Engine) -> str:
     return f"unix:{address}"
 
 
-async def _p99_ms(engine: Engine, load: Callable[[], Awaitable[object]]) -> float:
-    async def keep_busy() -> None:
-        while True:
-            await load()
+async def _gaps_ms(engine: Engine, load: Callable[[], Awaitable[object]]) -> list[float]:
+    """Of one answer after another, from the load's start to its end."""
 
+    async def end_of_load() -> float:
+        await load()
+        return time.perf_counter()
+
+    traces = []
     async with asyncio.TaskGroup() as group:
-        others = group.create_task(keep_busy())
-        await asyncio.sleep(_LEAD_SECONDS)
-        (trace,) = await engine.answers(questions(1, None, _TOKENS))
-        others.cancel()
-    await asyncio.sleep(3 * _LEAD_SECONDS)  # a tile that has begun is finished
-    return 1e3 * float(np.percentile(trace.gaps, 99))
+        end = group.create_task(end_of_load())
+        while not end.done():
+            traces += await engine.answers(questions(1, None, _TOKENS))
+    pairs = (pair for trace in traces for pair in pairwise(trace.pieces))
+    return [1e3 * (later - earlier) for earlier, later in pairs if earlier < end.result()]

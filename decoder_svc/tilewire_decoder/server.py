@@ -128,15 +128,16 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     await thread.run(runner.self_test)
 
     pool, buffer = BlockPool(rank.blocks, BLOCK_SIZE), _buffer(description, rank)
-    scheduler = Scheduler(pool, buffer, rank.capacity.step_tokens, rank.capacity.step_sequences)
+    capacity, on_cpu = rank.capacity, rank.kernels.device.type == "cpu"
+    scheduler = Scheduler(pool, buffer, capacity.step_tokens, capacity.step_sequences, paces=on_cpu)
     metrics.report(scheduler)
-    usual_tokens = 1 << 17 if rank.kernels.device.type == "cpu" else 1 << 20
+    usual_tokens = 1 << 17 if on_cpu else 1 << 20
     bounds = Bounds(settings.max_queued_tokens or usual_tokens, settings.max_queued_requests)
     engine = Engine(scheduler, runner, thread, bounds, patience(settings, rank.kernels.device))
     intake = Intake(
         rank.fingerprints,
         language.vocabulary,
-        rank.capacity.max_model_len,
+        capacity.max_model_len,
         description.tiling.rows_per_tile,
     )
     fleet = Fleet("encoder", settings.encoder, rank.fingerprints, settings)
@@ -145,7 +146,7 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
 
     def describe_replica() -> DescribeResponse:
         state = DecoderState(
-            max_model_len=rank.capacity.max_model_len,
+            max_model_len=capacity.max_model_len,
             requests=len(scheduler),
             used_blocks=pool.capacity - pool.available,
             blocks=pool.capacity,

@@ -53,9 +53,11 @@ def answer(request):
 
 
 class World:
-    def __init__(self, blocks=100, buffer_tiles=100, budget=100, sequences=100, overlaps=False):
+    def __init__(
+        self, blocks=100, buffer_tiles=100, budget=100, sequences=100, overlaps=False, paces=False
+    ):
         self.pool, self.buffer = BlockPool(blocks, BLOCK), EmbeddingBuffer(buffer_tiles * ROWS)
-        self.scheduler = Scheduler(self.pool, self.buffer, budget, sequences)
+        self.scheduler = Scheduler(self.pool, self.buffer, budget, sequences, paces)
         self.limits = budget, sequences
         self.slots, self.in_flight, self.pulled = {}, [], []
         self.overlaps, self.under_way, self.last_samples = overlaps, None, {}
@@ -125,6 +127,7 @@ def test_any_mix_of_requests_under_any_limits_ends_with_the_right_tokens_and_lea
             budget=rng.choice([1, 3, 5, 16, 100]),
             sequences=rng.choice([1, 3, 100, 100]),
             overlaps=overlaps,
+            paces=seed % 2 == 0,
         )
         requests = []
 
@@ -158,6 +161,38 @@ def test_prefill_starts_on_the_first_tile_and_shares_its_step_with_decodes():
     world.deliver()
     step = world.step()
     assert [(c.request, c.start, c.end) for c in step] == [(talker, 2, 3), (looker, 0, 1 + ROWS)]
+
+
+def tokens_of(request, step):
+    return sum(chunk.end - chunk.start for chunk in step if chunk.request is request)
+
+
+@pytest.mark.parametrize(
+    ("arrived", "tokens"),
+    [(1, [4, 2, 0]), (2, [4, 4, 4]), (4, [2 * ROWS, 4, 4]), (5, [5 * ROWS + 1, 1, 1])],
+)
+def test_beside_decodes_a_prompt_trickles_but_lags_two_tiles_at_most_and_none_after_its_last(
+    arrived, tokens
+):
+    world = World(paces=True)
+    world.add(2, max_tokens=99)
+    looker = world.add(("a", 5), 1)
+    world.step()
+    for _ in range(arrived):
+        world.deliver()
+    assert [tokens_of(looker, world.step()) for _ in tokens] == tokens
+
+
+@pytest.mark.parametrize("reason", ["no decodes", "patient", "another is kept out"])
+def test_a_prompt_does_not_trickle_if_that_helps_nobody_or_delays_another(reason):
+    world = World(paces=True, sequences=2)
+    world.add(2, max_tokens=1 if reason == "no decodes" else 99)
+    looker = world.add(("a", 5), 1)
+    world.step()
+    world.deliver()
+    if reason == "another is kept out":
+        world.add(40)
+    assert tokens_of(looker, world.step(is_patient=reason == "patient")) == ROWS
 
 
 def test_patient_decodes_wait_for_a_prefill_to_join_and_only_while_one_is_coming():

@@ -24,21 +24,32 @@ _TURN = attrgetter("turn")
 _SOLO_STEPS = 4  # in a row, before the other requests get one
 _FULL_BATCH = 16  # decodes; with fewer, a CPU spends most of their step on reading the weights
 _PATIENT_TOKENS = 256  # of an answer, so that waiting cannot use up a long one's deadline
+_PACED_TOKENS = 4  # a CPU computes about so many more while a decode waits for the weights
+_PACED_TILES = 2  # of lag; an encoder's two passes deliver as many at once
 
 Endings = dict[Request, FinishReason.ValueType]
 
 
 class Scheduler:
-    """Each request must fit the pool, and each tile the buffer, on its own."""
+    """Each request must fit the pool, and each tile the buffer, on its own.
+
+    If it `paces`, a prompt that still awaits tiles is spread thinly over the steps of decodes.
+    """
 
     def __init__(
-        self, pool: BlockPool, buffer: EmbeddingBuffer, max_tokens: int, max_sequences: int
+        self,
+        pool: BlockPool,
+        buffer: EmbeddingBuffer,
+        max_tokens: int,
+        max_sequences: int,
+        paces: bool = False,
     ) -> None:
         self.pool = pool
         self.buffer = buffer
         self.preemptions = 0
         self._max_tokens = max_tokens
         self._max_sequences = max_sequences
+        self._paces = paces
         self._arrivals = count()
         self._tokens_done = self._solo_steps = 0
         # All three are in the order of their turns.
@@ -95,8 +106,9 @@ class Scheduler:
         most = min(self._max_sequences, self._max_tokens)
         chunks = [self._advance(request, 1) for request in decodes[:most]]
         budget = self._max_tokens - len(chunks)
+        is_paced = self._paces and decodes and prompts and not (is_patient or self._keeps_one_out)
         for request in prompts[: self._max_sequences - len(chunks)]:
-            if tokens := min(request.runnable, budget):
+            if tokens := min(_paced(request) if is_paced else request.runnable, budget):
                 chunks.append(self._advance(request, tokens))
                 budget -= tokens
         self._tokens_done += self._max_tokens - budget
@@ -140,12 +152,16 @@ class Scheduler:
                 prompts.append(request)
         return decodes, prompts
 
+    @property
+    def _keeps_one_out(self) -> bool:
+        """A queued request is ready. Only the running ones' progress can make room for it."""
+        return any(request.can_start for request in self._queued)
+
     def _should_wait(self, decodes: Sequence[Request]) -> bool:
-        """Not if a queued request is ready, since only their ends can make room for it."""
         return (
             len(decodes) < _FULL_BATCH
             and all(request.generated < _PATIENT_TOKENS for request in decodes)
-            and not any(request.can_start for request in self._queued)
+            and not self._keeps_one_out
             and self.awaits_tiles
         )
 
@@ -269,3 +285,11 @@ class Scheduler:
 
     def _blocks_for(self, request: Request) -> int:
         return -(-len(request.tokens) // self.pool.block_size)
+
+
+def _paced(request: Request) -> int:
+    """Its tokens for a step beside decodes. While its last tile is to come, haste gains nothing."""
+    if not request.awaited_tiles:
+        return request.runnable
+    lag = _PACED_TILES * request.tiles[-1].rows
+    return min(request.runnable, max(_PACED_TOKENS, request.runnable - lag))

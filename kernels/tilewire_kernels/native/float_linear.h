@@ -25,13 +25,15 @@ static void float_task(const LinearCall<T>& call, Index first_row, Index rows, I
   const Matrix<float> sums{storage, TASK_COLUMNS};
   const float* inputs = widened(call.x + first_row * call.depth, rows * call.depth);
   const Matrix<const float> x{inputs, call.depth};
+  const Index strips = divide_up(rows, STRIP_ROWS);
   // A lone strip reuses no weight, and memory streams best when read straight through.
-  const Index step = rows <= STRIP_ROWS ? call.depth : TASK_DEPTH;
+  const Index step = strips == 1 ? call.depth : TASK_DEPTH;
 
   for (Index k = 0; k < call.depth; k += step) {
     const Index depth = std::min(step, call.depth - k);
-    for (Index row = 0; row < rows; row += STRIP_ROWS) {
-      const Index height = std::min<Index>(STRIP_ROWS, rows - row);
+    for (Index strip = 0; strip < strips; ++strip) {
+      // Even heights, since a strip of one or two rows has too few sums to hide their latency.
+      const Index row = strip * rows / strips, height = (strip + 1) * rows / strips - row;
       for (Index panel = 0; panel < panels; ++panel) {
         const W* start = weights + ((first_panel + panel) * call.depth + k) * PANEL;
         multiply<W>(x.at(row, k), {start, PANEL}, sums.at(row, panel * PANEL), height, depth, k > 0,

@@ -10,7 +10,6 @@ import base64
 import io
 import json
 import math
-import tempfile
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ import click
 from PIL import Image, ImageOps
 
 from benchmarks.engines import started
+from benchmarks.stopping import scratch_folder
 from benchmarks.workload import PANORAMA, PHOTOS
 from tilewire.bench.table import markdown
 
@@ -75,7 +75,7 @@ def main() -> None:
 def record(output: Path, server: str) -> None:
     """SERVER is a URL, or a command with {port} in it."""
     answers = []
-    with tempfile.TemporaryDirectory() as logs, started("server", server, Path(logs)) as engine:
+    with scratch_folder() as logs, started("server", server, logs) as engine:
         for name in _FILES:
             file = io.BytesIO()
             ImageOps.fit(Image.open(PHOTOS / name).convert("RGB"), PANORAMA).save(file, "PNG")

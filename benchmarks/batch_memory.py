@@ -3,13 +3,12 @@
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.stopping import stopping
+from benchmarks.stopping import scratch_folder, stopping
 from tests.support.internvl import InternVl
 from tests.support.processes import TILEWIRE, serve
 
@@ -41,8 +40,7 @@ def peak_mib(command: list[str]) -> float:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
+    with scratch_folder() as scratch:
         model = InternVl(scratch, heads=(14, 2))
         with serve(model.original) as service, stopping(service.process.popen.terminate):
             for count in [*map(int, sys.argv[1:])] or SIZES:

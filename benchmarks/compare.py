@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-import tempfile
 import traceback
 from collections import Counter
 from contextlib import ExitStack, redirect_stdout
@@ -15,6 +14,7 @@ from benchmarks.engines import started, tilewire_command
 from benchmarks.isolation import isolation
 from benchmarks.split import cost_of_the_split
 from benchmarks.start import warm_start
+from benchmarks.stopping import scratch_folder
 from benchmarks.wire import embedding_stream
 from benchmarks.workload import MODEL
 from tilewire.bench.table import markdown
@@ -87,11 +87,8 @@ def _against_limits(rows: list[str], rounds: int, logs: Path) -> list[str]:
     for row in rows:
         print(f"measuring {row}", file=sys.stderr)
         try:
-            with (
-                tempfile.TemporaryDirectory(dir=logs, prefix=row) as own,
-                redirect_stdout(sys.stderr),
-            ):
-                lines += [found.cells() for found in LIMITED_ROWS[row](rounds, Path(own))]
+            with scratch_folder(logs) as own, redirect_stdout(sys.stderr):
+                lines += [found.cells() for found in LIMITED_ROWS[row](rounds, own)]
         except Exception as error:  # one row must not cost a long run all the others
             traceback.print_exc()
             problems.append(f"{row}: {error!r}")

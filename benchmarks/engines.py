@@ -25,6 +25,7 @@ from tilewire.bench.workload import Question
 
 _START_SECONDS, _STOP_SECONDS = 600, 10
 _SETTLE_SECONDS = 1  # frozen in the step that follows its last answer, vLLM times out and ends
+_LOG_TAIL = 2000  # characters
 _CACHED_TOKENS = 16  # the chat template's start, and chance digits of the number after it
 
 
@@ -143,5 +144,7 @@ def started(name: str, how: str, logs: Path, **variables: str) -> Iterator[Engin
         try:
             engine.wait_for_an_answer(any(Path(word).name == "tilewire" for word in command))
         except BenchError as error:
+            # A log in a scratch folder is gone before anybody can read it.
+            print(log_path.read_text(errors="replace")[-_LOG_TAIL:], file=sys.stderr)
             raise BenchError(f"{error}; see {log_path}") from error
         yield engine

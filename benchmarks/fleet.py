@@ -8,7 +8,6 @@ import random
 import secrets
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -21,6 +20,7 @@ import click
 
 from benchmarks.engines import Engine, started, tilewire_command
 from benchmarks.figures import Limited
+from benchmarks.stopping import scratch_folder
 from benchmarks.workload import MODEL, PHOTO, questions
 from tilewire.bench.table import figure, markdown
 from tilewire.bench.trace import BenchError
@@ -158,9 +158,9 @@ ROWS = {"overload": overload, "encoders": two_encoders}
 @click.option("--model", default=MODEL, show_default=True, help="One of the SmolVLM family.")
 def main(rows: tuple[str, ...], rounds: int, model: str) -> None:
     lines = [["Case", "Measured", "Against", "Ratio (%)", "Target", "Met"]]
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         for row in rows or ROWS:
-            lines += [found.cells() for found in ROWS[row](model, rounds, Path(scratch))]
+            lines += [found.cells() for found in ROWS[row](model, rounds, scratch)]
     print(markdown(lines))
 
 

@@ -4,7 +4,6 @@ import random
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import AbstractContextManager
 from functools import partial
@@ -16,6 +15,7 @@ from PIL import Image
 
 from benchmarks.engines import Engine, started, tilewire_command
 from benchmarks.figures import median_seconds
+from benchmarks.stopping import scratch_folder
 from benchmarks.workload import MODEL, PHOTOS, questions
 from tests.support.fleet import get, metric
 from tests.support.real_shapes import write_config
@@ -126,6 +126,6 @@ def constants(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        predictions(Path(scratch))
-        constants(Path(scratch))
+    with scratch_folder() as scratch:
+        predictions(scratch)
+        constants(scratch)

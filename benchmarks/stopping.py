@@ -1,8 +1,10 @@
-"""Keeps a benchmark's servers from outliving it."""
+"""Keeps a benchmark's servers and files from outliving it."""
 
 import signal
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 @contextmanager
@@ -21,3 +23,10 @@ def stopping(stop: Callable[[], None]) -> Iterator[None]:
     finally:
         stop()
         signal.signal(signal.SIGTERM, outer)
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    folder = tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True)
+    with stopping(folder.cleanup):
+        yield Path(folder.name)

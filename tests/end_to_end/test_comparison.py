@@ -11,7 +11,7 @@ from benchmarks import compare
 from benchmarks.engines import started as started_engine
 from benchmarks.engines import tilewire_command
 from tests.support.fleet import get
-from tests.support.processes import DEADLINE, assert_all_end, started
+from tests.support.processes import DEADLINE, assert_all_end, started, wait_until
 from tilewire.bench.trace import BenchError
 
 
@@ -26,6 +26,23 @@ def test_a_terminated_comparison_leaves_no_engine_behind_not_even_a_frozen_one(t
         comparison.popen.terminate()
         comparison.popen.wait(DEADLINE)
         assert_all_end(engines)
+
+
+@pytest.mark.real_weights
+def test_a_terminated_row_leaves_no_scratch_folder(tmp_path):
+    program = [sys.executable, "-m", "benchmarks.compare", f"--logs={tmp_path}"]
+    with started("--row=start", "--rounds=1000", program=program) as comparison:
+        wait_until(lambda: list(tmp_path.glob("*/start.log")), "the first start")
+        comparison.popen.terminate()
+        comparison.popen.wait(DEADLINE)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_why_a_server_did_not_start_is_shown_since_its_log_may_be_scratch(tmp_path, capsys):
+    command = tilewire_command(tmp_path, "--no-such-flag")
+    with pytest.raises(BenchError, match="status 2"), started_engine("bad", command, tmp_path):
+        pass
+    assert "--no-such-flag" in capsys.readouterr().err
 
 
 TERMINATED_IN_A_FINALIZER = """

@@ -64,6 +64,7 @@ class Contest:
                             found = case(engine, own)
                     except BenchError as error:
                         self.problems[engine.name] = f"{', '.join(sorted(own))}: {error}"
+                        print(f"{engine.name}, {self.problems[engine.name]}", file=sys.stderr)
                         continue
                     for row in sorted(found.keys() & self.values.keys()):
                         self.values[row][engine.name].append(found[row])

@@ -65,12 +65,15 @@ class Engine:
                     self._check_encoders()
                 self.ask(asked)
                 return
-            except BenchError as error:
+            except BenchError:
                 if not self.process or time.monotonic() > deadline:
                     raise
-                if (status := self.process.poll()) is not None:
-                    raise BenchError(f"it ended with status {status}") from error
+                self._check_alive()
                 time.sleep(0.1)
+
+    def _check_alive(self) -> None:
+        if self.process and (status := self.process.poll()) is not None:
+            raise BenchError(f"it ended with status {status}")
 
     def _check_encoders(self) -> None:
         """Tilewire answers text while its encoders still load, which would count in any timing."""
@@ -95,6 +98,7 @@ class Engine:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Wakes it if it is frozen, and leaves it so again."""
+        self._check_alive()
         frozen = [p for p in self.processes() if p.status() == psutil.STATUS_STOPPED]
         _send(frozen, signal.SIGCONT)
         try:

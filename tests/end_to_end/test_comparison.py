@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks import compare
+from benchmarks.against_peers import Contest
 from benchmarks.engines import started as started_engine
 from benchmarks.engines import tilewire_command
 from tests.support.fleet import get
@@ -82,6 +83,15 @@ def test_the_frozen_workers_of_a_peer_that_died_are_ended(tiny, tmp_path):
         peer.process.wait(DEADLINE)
     assert len(family) > 1
     assert_all_end(family)
+
+
+def test_an_engine_that_died_between_its_turns_is_named_in_that_round(tiny, tmp_path, capsys):
+    with started_engine("tiny", tilewire_command(tiny), tmp_path) as peer:
+        peer.freeze()
+        peer.process.kill()
+        peer.process.wait(DEADLINE)
+        Contest([peer], ["streams"]).play_round(None)
+    assert "tiny, streams: it ended with status -9" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from itertools import pairwise
 from pathlib import Path
 
 import grpc
@@ -78,5 +77,5 @@ async def _gaps_ms(engine: Engine, load: Callable[[], Awaitable[object]]) -> lis
         end = group.create_task(end_of_load())
         while not end.done():
             traces += await engine.answers(questions(1, None, _TOKENS))
-    pairs = (pair for trace in traces for pair in pairwise(trace.pieces))
-    return [1e3 * (later - earlier) for earlier, later in pairs if earlier < end.result()]
+    gaps = (pair for trace in traces for pair in zip(trace.pieces[:-1], trace.gaps, strict=True))
+    return [1e3 * gap for start, gap in gaps if start < end.result()]

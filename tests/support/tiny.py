@@ -1,9 +1,12 @@
 """Seeded random-weight checkpoints in the real layouts, written by transformers."""
 
+import hashlib
 import json
+import shutil
 
 import sentencepiece
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import GPT2Tokenizer, Idefics3Config, Idefics3ForConditionalGeneration
 
@@ -96,6 +99,18 @@ def write_smolvlm(folder, seed=0, width=WIDTH, tile_size=TILE_SIZE, stored=torch
     (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
     processor = {"processor_class": "Idefics3Processor", "image_seq_len": (tile_size // 16) ** 2}
     (folder / "processor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+def with_fixed_weights(source, folder):
+    """A copy whose bytes are the same on every CPU and with every torch, unlike random ones."""
+    shutil.copytree(source, folder)
+    for path in folder.glob("*.safetensors"):
+        tensors = {}
+        for name, old in load_file(path).items():
+            data = bytearray(hashlib.shake_128(name.encode()).digest(old.numel()))
+            tensors[name] = torch.frombuffer(data, dtype=torch.int8).to(old).view_as(old) / 256
+        save_file(tensors, path, {"format": "pt"})
     return folder
 
 

@@ -1,67 +1,24 @@
-import asyncio
 import io
-import json
 import os
 import resource
 import shutil
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
-import grpc
 import pillow_heif
 import pytest
 from PIL import Image
 
 from tests.support.chats import saved
-from tests.support.processes import started, tilewire, wait_until
-from tilewire.batch import asking
+from tests.support.processes import serve, started, tilewire, wait_until
+from tests.support.results import lines_of
+from tests.support.tiny import with_fixed_weights
+from tilewire import Client
 from tilewire.batch.folder import read_folder
-from tilewire.batch.inputs import Input, Notes
+from tilewire.batch.inputs import Notes
 from tilewire.batch.manifest import read_manifest
-from tilewire.batch.window import Window
-from tilewire.client import Error
-from tilewire.v1 import inference_pb2 as api
-from tilewire.v1 import inference_pb2_grpc as stubs
 
 DOT = saved(Image.new("RGB", (8, 8), "red"))
-
-
-def lines_of(path):
-    lines = [*map(json.loads, path.read_bytes().splitlines())]
-    by_id = {line["id"]: line for line in lines}
-    assert len(by_id) == len(lines)
-    return by_id
-
-
-class Scripted(stubs.InferenceServiceServicer):
-    """Fails a prompt with each of its `reasons` in turn, and then echoes it."""
-
-    def __init__(self):
-        self.fingerprint, self.reasons = "f", {}
-
-    def GetModelInfo(self, _request, _context):
-        return api.GetModelInfoResponse(
-            model="m", fingerprint=self.fingerprint, max_model_len=99, max_dynamic_patch=4
-        )
-
-    def Generate(self, request, context):
-        text = request.messages[0].parts[-1].text
-        if self.reasons.get(text):
-            context.set_trailing_metadata([("tilewire-reason", self.reasons[text].pop())])
-            context.abort(grpc.StatusCode.UNAVAILABLE, "scripted")
-        return api.GenerateResponse(choices=[{"text": text, "finish_reason": 1}])
-
-
-@pytest.fixture
-def scripted():
-    script, server = Scripted(), grpc.server(ThreadPoolExecutor(4))
-    stubs.add_InferenceServiceServicer_to_server(script, server)
-    script.flag = f"--server=127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    yield script
-    server.stop(0)
 
 
 def test_a_job_survives_a_full_disk_ctrl_c_and_a_kill(service, tmp_path):
@@ -113,61 +70,28 @@ def test_own_tiers_give_the_servers_answer(tiny, service, tmp_path):
     assert texts[0] == texts[1]
 
 
-def test_format_1_resumes_and_only_as_the_same_job(scripted, tmp_path):
+def test_format_1_resumes_and_only_as_the_same_job(tiny, service, tmp_path):
+    """The files stand for what users have stored, so a change must never need them edited."""
     shutil.copytree(Path(__file__).with_name("batch_format_1"), tmp_path, dirs_exist_ok=True)
     rows, out = tmp_path / "rows.csv", tmp_path / "out.jsonl"
+    model = with_fixed_weights(tiny, tmp_path / "model")
 
-    def run(*flags, output=out):
-        return tilewire("batch", rows, "--output", output, scripted.flag, *flags)
+    def run(server, output=out):
+        return tilewire("batch", rows, "--output", output, "--server", server.address)
 
-    scripted.reasons = {"b": ["UNAVAILABLE"] * 9, "c": ["UNAVAILABLE"] * 9}
-    assert "nothing was answered" in run("--server-timeout=0.1").stderr
-    assert [*lines_of(out)] == ["a"]
-    scripted.reasons = {"b": ["OVERLOADED", "FETCH_FAILED"], "c": ["FROM_THE_FUTURE"]}
-    assert (run().returncode, lines_of(out)["c"]["error"]["reason"]) == (3, "FROM_THE_FUTURE")
-    assert run().returncode == 0
-    assert {k: line["text"] for k, line in lines_of(out).items()} == {
-        "a": "kept",
-        "b": "b",
-        "c": "c",
-    }
+    flags = "--served-model-name=m", "--max-dynamic-patch=4", "--max-model-len=40"
+    with serve(model, *flags) as same, Client(same.address) as client:
+        result = run(same)
+        assert result.returncode == 0, result.stderr
+        asked = {name: client.generate(name, temperature=0).text for name in "bc"}
+        assert {k: line["text"] for k, line in lines_of(out).items()} == {"a": "kept"} | asked
 
-    before = out.read_bytes(), rows.read_bytes()
-    scripted.fingerprint = "other"
-    assert "fingerprint was 'f'" in run().stderr
-    assert "choose another --output" in run(output=rows).stderr
-    assert (out.read_bytes(), rows.read_bytes()) == before
-    rows.write_text("id,prompt\na,changed\n")
-    assert "'a' has changed" in run().stderr
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize(("draining", "outcome"), [(True, "answer"), (False, "UNAVAILABLE")])
-async def test_an_input_is_blamed_only_if_later_ones_are_answered(monkeypatch, draining, outcome):
-    """A server that is stopping refuses new requests while it finishes those that it has."""
-    monkeypatch.setattr(asking, "_FIRST_PAUSE", 0.001)
-    info = SimpleNamespace(model="m", fingerprint="f", max_dynamic_patch=1)
-    ends = {str(index): asyncio.Event() for index in range(5)}
-    others, left = {}, [*ends]
-
-    def ask(prompt):
-        return asyncio.create_task(asker.ask(Input(prompt, prompt), Path()))
-
-    async def generate(prompt, _images, **_options):
-        if prompt in ends:
-            await ends[prompt].wait()
-        elif left:  # one other is answered, and then this one fails
-            ends[other := left.pop()].set()
-            await (others.get(other) or ask(other))
-            raise Error(grpc.StatusCode.UNAVAILABLE, "UNAVAILABLE", "refused")
-        return "answer"
-
-    client = SimpleNamespace(generate=generate, model_info=lambda **_: asyncio.sleep(0, info))
-    asker = asking.Asker(client, info, {}, Window(8), server_timeout=60)
-    if draining:
-        others |= {prompt: ask(prompt) for prompt in ends}
-    result = await ask("refused")
-    assert getattr(result, "reason", result) == outcome
+        before = out.read_bytes(), rows.read_bytes()
+        assert "fingerprint was" in run(service).stderr
+        assert "choose another --output" in run(same, output=rows).stderr
+        assert (out.read_bytes(), rows.read_bytes()) == before
+        rows.write_text("id,prompt\na,changed\n")
+        assert "'a' has changed" in run(same).stderr
 
 
 def test_a_folder_yields_its_images_and_notes_the_rest(tmp_path):

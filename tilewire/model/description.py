@@ -83,5 +83,8 @@ class Description:
 
     @property
     def fingerprint(self) -> str:
-        """Without the chat format, which is the gateway's own business."""
+        """Without the chat format, which is the gateway's own business.
+
+        Batch jobs store it, so the parts' reprs must stay as they are for any model that ran.
+        """
         return digest(repr(self.tiling), repr(self.tower), repr(self.language)).hex()[:16]

@@ -1,11 +1,9 @@
 """Replicas that die, stall and drain under `tilewire serve`, and requests that kill them."""
 
 import json
-import os
 import re
 import signal
 import time
-from pathlib import Path
 
 import grpc
 import openai
@@ -14,11 +12,11 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.chats import CHATS, QUESTION, ROCKET, ask
-from tests.support.faults import sitecustomize
 from tests.support.faults.sitecustomize import FATAL, FATAL_IMAGE, SLOW, STUCK
 from tests.support.fleet import get, metric, wait_for_replicas
 from tests.support.load import CheckedLoad
 from tests.support.processes import (
+    FAULTY,
     assert_all_end,
     describe,
     separate_tiers,
@@ -30,8 +28,6 @@ from tests.support.processes import (
 )
 from tilewire.errors import Reason, RequestError
 
-FOLDERS = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH", "")]
-FAULTY = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, FOLDERS))}
 CHAT = CHATS["one image"]
 
 

@@ -1,21 +1,30 @@
 """A client that leaves frees its request, which nothing else would end here."""
 
 import asyncio
+import fcntl
 
 import pytest
 
 import tilewire
-from tests.support.chats import CHATS
-from tests.support.fleet import get, metric
-from tests.support.processes import serve, wait_until
+from tests.support.chats import CAT, CHATS, ask
+from tests.support.faults.sitecustomize import GATE
+from tests.support.fleet import get, metric, wait_for_replicas
+from tests.support.processes import FAULTY, serve, wait_until
 
 # Far more than gRPC buffers, so that the answers cannot end unread.
 ENDLESS = {"n": 128, "logprobs": 20, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def patient(tiny):
-    with serve(tiny, "--stall-timeout=3600", "--request-timeout=3600") as service:
+def gate(tmp_path_factory):
+    return tmp_path_factory.mktemp("tower") / "gate"
+
+
+@pytest.fixture(scope="module")
+def patient(tiny, gate):
+    flags = "--stall-timeout=3600", "--request-timeout=3600", "--max-batch-tiles=1"
+    with serve(tiny, *flags, env=FAULTY | {GATE: str(gate)}) as service:
+        wait_for_replicas(service.url, 1, 1)
         yield service
 
 
@@ -38,6 +47,18 @@ def test_a_cancelled_call_frees_all_of_its_answers(patient, wait_until_cancelled
     next(piece for piece in stream if piece.choice.index == 7)
     stream.cancel()
     wait_until_cancelled()
+
+
+def test_cancelling_stops_the_tower(patient, gate, wait_until_cancelled):
+    with gate.open("w") as closed:
+        fcntl.flock(closed, fcntl.LOCK_EX)
+        stream = patient.stream(CHATS["one image"])
+        wait_until(gate.read_bytes, "a tile in the tower")
+        assert patient.state("encoder").pending_tiles == 13
+        stream.cancel()
+        wait_until_cancelled()
+    patient.generate(ask(CAT), max_dynamic_patch=1, max_tokens=1)  # behind whatever is queued
+    assert len(gate.read_bytes()) <= 2 + 1  # the passes that had begun, and the cat
 
 
 def test_leaving_a_stream(patient, wait_until_cancelled):

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.chats import CAT, CHATS, QUESTION, ROCKET, ask, messages
 from tests.support.pipeline import Pipeline
-from tests.support.processes import serve, text_and_tokens, tilewire, tokens, wait_until
+from tests.support.processes import serve, text_and_tokens, tilewire, tokens
 from tests.support.reference import Reference
 from tilewire.errors import StartupError
 from tilewire.model.catalog import describe
@@ -86,16 +86,6 @@ def test_lower_precision_stays_near_float32(folder, reference, dtype, quantizati
     logits = pipeline.forced_logits(pipeline.prepare(CHATS["two images"], 1), expected.tokens)
     exact, found = expected.logits.double().log_softmax(1), logits.double().log_softmax(1)
     assert 0 < (exact.exp() * (exact - found)).sum(1).mean() < most
-
-
-def test_cancelling_stops_the_tower(service):
-    before = service.state("encoder").encoded_tiles
-    stream = service.stream(CHATS["one image"])
-    wait_until(lambda: service.state("encoder").pending_tiles, "the pull")
-    stream.cancel()
-    service.wait_until_nothing_is_held()
-    service.generate(ask(CAT), max_dynamic_patch=1, max_tokens=1)  # behind whatever is queued
-    assert service.state("encoder").encoded_tiles - before < 13
 
 
 def test_awkward_text_gives_the_same_ids(folder, reference):

@@ -65,7 +65,7 @@ def daemon(folder, *command):
         yield process
     finally:
         process.kill()
-        process.wait()
+        process.wait(DEADLINE)
 
 
 class Cluster:

@@ -25,6 +25,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import DEPLOY, require, run
+from tests.support.processes import DEADLINE
 
 _TICK_SECONDS = 0.25
 _SANDBOX = ["bwrap", "--unshare-user", "--unshare-ipc", "--die-with-parent"]
@@ -94,7 +95,7 @@ class Pod:
         self.is_ready = False
         if process.poll() is None:
             self._stop(process, container)
-        return process.wait()
+        return process.wait(DEADLINE)
 
     def _stop(self, process, container):
         pause = container.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)

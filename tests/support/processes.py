@@ -1,5 +1,6 @@
 """Real tilewire processes, and a client of their public API."""
 
+import os
 import re
 import secrets
 import signal
@@ -26,6 +27,8 @@ from tilewire.v1.inference_pb2_grpc import InferenceServiceStub
 DEADLINE = 240
 TILEWIRE = [sys.executable, "-m", "tilewire"]
 FREE_PORTS = ["--port=0", "--grpc-port=0"]
+_WITH_FAULTS = [str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH", "")]
+FAULTY = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, _WITH_FAULTS))}
 
 
 def wait_until(condition, what):

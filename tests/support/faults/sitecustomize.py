@@ -1,12 +1,15 @@
 """On PYTHONPATH, this gives real workers the bugs that a fleet must survive."""
 
+import fcntl
 import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 FATAL, SLOW, STUCK = 66601, 66602, 66603  # values of top_k, which change no token
 FATAL_IMAGE = b"fatal"  # at a file's end
+GATE = "TOWER_GATE"  # names a file: a tile adds a byte to it, and waits while it is locked
 
 
 def _die():
@@ -27,9 +30,17 @@ if "--as-rank" in sys.orig_argv:
 
     Runner.forward = forward
 elif "encoder" in sys.orig_argv:
-    from tilewire_encoder import cutting
+    from tilewire_encoder import cutting, runner
 
     def cut_tiles(data, *arguments, usual=cutting.cut_tiles):
         return _die() if data.endswith(FATAL_IMAGE) else usual(data, *arguments)
 
+    def launch(self, tiles, usual=runner.Runner.launch):
+        with Path(os.environ[GATE]).open("ab", buffering=0) as gate:
+            gate.write(bytes(len(tiles)))
+            fcntl.flock(gate, fcntl.LOCK_SH)
+        return usual(self, tiles)
+
     cutting.cut_tiles = cut_tiles
+    if GATE in os.environ:
+        runner.Runner.launch = launch

@@ -136,7 +136,7 @@ def started(name: str, how: str, logs: Path, **variables: str) -> Iterator[Engin
         engine.wait_for_an_answer()
         yield engine
         return
-    with socket.socket() as probe:
+    with socket.socket() as probe:  # not held: a peer without SO_REUSEADDR could not take it
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     log_path = logs / f"{name.replace('/', '-')}.log"

@@ -1,13 +1,17 @@
 import os
 import signal
 import socket
+from contextlib import suppress
+from subprocess import DEVNULL
 
 import click
 import pytest
 
 from tests.support.chats import CHATS, PHOTOS, QUESTION
 from tests.support.processes import (
+    DEADLINE,
     FREE_PORTS,
+    TILEWIRE,
     assert_all_end,
     serve,
     started,
@@ -58,6 +62,16 @@ def test_ctrl_c_leaves_no_process_behind(tiny, reference):
         assert (len(tiers), [tier for tier in tiers if tier.is_running()]) == (7, [])
 
 
+def test_a_hangup_stops_a_server_unless_it_runs_under_nohup(tiny):
+    with serve(tiny, program=["env", "--default-signal=HUP", *TILEWIRE]) as service:
+        service.process.popen.send_signal(signal.SIGHUP)
+        assert service.process.popen.wait(DEADLINE) == 0
+    with serve(tiny, program=["nohup", *TILEWIRE], stdout=DEVNULL) as service:
+        service.process.popen.send_signal(signal.SIGHUP)
+        assert tokens(service.generate(CHATS["one image"]))
+        assert service.process.popen.poll() is None
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_tiers_end_with_a_supervisor_that_is_stopped_while_they_load(tiny, number):
     with started("serve", tiny, *FREE_PORTS) as process:
@@ -104,14 +118,25 @@ def test_only_a_batch_job_favours_throughput_unasked(command, mode):
     assert defaults["performance_mode"] == mode
 
 
+OPTIONS = [
+    option
+    for command in main.commands.values()
+    for option in command.params
+    if isinstance(option, click.Option) and not option.hidden
+]
+
+
 def test_every_flag_has_a_variable():
-    options = [
-        option
-        for command in main.commands.values()
-        for option in command.params
-        if isinstance(option, click.Option) and not option.hidden
-    ]
-    assert [o.envvar[0] for o in options] == [f"TILEWIRE_{o.name.upper()}" for o in options]
+    assert [o.envvar[0] for o in OPTIONS] == [f"TILEWIRE_{o.name.upper()}" for o in OPTIONS]
+
+
+@pytest.mark.parametrize("text", ["nan", "inf"])
+def test_no_flag_takes_a_number_that_is_not_finite(text):
+    taken = {}
+    for option in OPTIONS:
+        with suppress(click.BadParameter):
+            taken[option.name] = option.type(text)
+    assert [name for name, value in taken.items() if isinstance(value, float)] == []
 
 
 @pytest.mark.parametrize(("text", "size"), [("512", 512), ("1.5KiB", 1536), ("2 GB", 2 * 10**9)])

@@ -1,7 +1,6 @@
 """`tilewire batch`: its options, and where its server comes from."""
 
 import json
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from tilewire.cli.flag_types import Number
 from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, option
 from tilewire.cli.process import INTERRUPTED, run_process
 from tilewire.cli.supervisor import supervise
@@ -31,13 +31,13 @@ _OPTIONS = [
     option("tls", "Reach --server over TLS, trusting the system's roots.", is_flag=True),
     option("tls-ca-file", "The same, trusting this CA file.", type=_FILE(exists=True)),
     option("prompt", "For inputs that have none of their own.", default="Describe this image."),
-    option("temperature", "0 is greedy.", type=click.FloatRange(0), default=0.0),
+    option("temperature", "0 is greedy.", type=Number(0), default=0.0),
     option("json-schema", "A JSON Schema that each answer must fit.", type=_FILE(exists=True)),
     option("concurrency", "The most requests at once.", type=click.IntRange(1), default=512),
     option(
         "server-timeout",
         "Seconds to wait for a server that has gone away.",
-        type=click.FloatRange(0, 86400),
+        type=Number(0, 86400),
         default=120,
     ),
 ]
@@ -65,8 +65,6 @@ def _batch(engine_flags: list[str], /, source: Path, output: Path, **values: Any
     from tilewire.client import AsyncClient, Error, Options
 
     model, server = _model_or_server(engine_flags, values)
-    if not math.isfinite(values["temperature"]):
-        raise click.BadParameter("it must be a finite number", param_hint="--temperature")
     options = Options(
         temperature=values["temperature"],
         max_tokens=values["max_tokens"],

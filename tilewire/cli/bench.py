@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import os
 import re
 import secrets
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tilewire.cli.flag_types import Number
 from tilewire.cli.flags import flag, option
 from tilewire.cli.process import INTERRUPTED
 from tilewire.tiles import Size
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tilewire.bench.session import Session
 
 _SOME_FAILED = 3
-_COUNT, _POSITIVE = click.IntRange(1), click.FloatRange(0, 1e9, min_open=True)
+_COUNT, _POSITIVE = click.IntRange(1), Number(0, 1e9, min_open=True)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _PLOT_ENDINGS = (".png", ".svg", ".pdf")
 _MAX_SIDE = 16384
@@ -100,7 +100,7 @@ _OPTIONS = [
     option(
         "repeat-share",
         "The share of images that repeat an earlier one. The rest are fresh.",
-        type=click.FloatRange(0, 1),
+        type=Number(0, 1),
         default=0.0,
     ),
     flag("max_dynamic_patch", help="The most tiles in an image's grid. By default, the server's."),
@@ -121,8 +121,6 @@ def _bench(output_json: Path | None, plot: Path | None, **values: Any) -> None:
 
     _check_outputs(output_json, plot)
     session, rates = _session(values), values["request_rate"]
-    if any(map(math.isnan, rates)):
-        raise click.BadParameter("it must be a number", param_hint="--request-rate")
     clients = values["concurrency"] or (() if rates else (1,))
     if (most := max(clients, default=0)) > values["num_prompts"]:
         raise click.UsageError(

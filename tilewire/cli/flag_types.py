@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -10,6 +11,17 @@ from typing import Any
 import click
 
 MAX_IMAGES = 64
+
+
+class Number(click.FloatRange):
+    """click's own range lets NaN through, which would make a deadline that never comes."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail("it must be a number, and finite", param, ctx)
+        return number
 
 
 class Bytes(click.ParamType):  # type: ignore[type-arg]

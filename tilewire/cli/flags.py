@@ -14,6 +14,7 @@ from tilewire.cli.flag_types import (
     Bytes,
     DeviceIds,
     ImageLimit,
+    Number,
     Several,
     api_keys,
     host_name,
@@ -26,7 +27,7 @@ KERNELS = ("norm", "silu_gate", "patches", "rotary", "prefill", "decode", "tile_
 
 _COUNT, _PORT, _SIZE = click.IntRange(1), click.IntRange(0, 65535), Bytes()
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_WAIT, _SECONDS = click.FloatRange(0, 86400), click.FloatRange(0, 86400, min_open=True)
+_WAIT, _SECONDS = Number(0, 86400), Number(0, 86400, min_open=True)
 
 # name: (type, default, help)
 _FLAGS: dict[str, tuple[Any, Any, str]] = {
@@ -74,7 +75,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "request_timeout": (_SECONDS, 1800, "Seconds a request may take."),
     "failover_timeout": (_WAIT, 60, "Seconds that requests wait for a tier with no ready replica."),
     "stall_timeout": (
-        click.FloatRange(1, 86400),
+        Number(1, 86400),
         30,
         "Seconds after which a silent replica, an unfinished step or a client that does not read "
         "counts as stalled.",
@@ -94,7 +95,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "The most that a request's images may decode to, at 4 bytes a pixel.",
     ),
     "media_fetch_timeout": (
-        click.FloatRange(0, 3600, min_open=True),
+        Number(0, 3600, min_open=True),
         20,
         "Seconds that fetching a request's image URLs may take.",
     ),
@@ -122,7 +123,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "quantization": (
         click.Choice(["int8"]),
         None,
-        "Trade some accuracy for speed in the linear layers. By default, none.",
+        "Trade some accuracy for speed in the linear layers. Off unless given.",
     ),
     "device": (
         str,
@@ -147,7 +148,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "A GPU kernel to replace with plain torch. Repeat it for each.",
     ),
     "gpu_memory_utilization": (
-        click.FloatRange(0, 1, min_open=True),
+        Number(0, 1, min_open=True),
         0.9,
         "The KV cache grows until this share of its GPU's memory is in use.",
     ),
@@ -163,7 +164,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "dummy gives random weights from the config alone, for benchmarks.",
     ),
     "tensor_parallel_size": (_COUNT, 1, "How many ranks share a decoder's model."),
-    "step_timeout": (click.FloatRange(2), 120, "Seconds a step may take before its replica exits."),
+    "step_timeout": (Number(2), 120, "Seconds a step may take before its replica exits."),
     "nnodes": (_COUNT, 1, "How many machines a decoder's ranks are spread over."),
     "node_rank": (click.IntRange(0), 0, "Which of those machines this is. Number 0 serves."),
     "master_addr": (str, "127.0.0.1", "Where those machines meet: machine 0's address."),

@@ -1,6 +1,5 @@
 """`tilewire plan`: its options."""
 
-import math
 import re
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import click
 
+from tilewire.cli.flag_types import Number
 from tilewire.cli.flags import flag, option
 from tilewire.errors import StartupError
 from tilewire.planning.hardware import GPUS
@@ -15,13 +15,6 @@ from tilewire.planning.question import MEASURED_PROMPT, PlanError, Question
 from tilewire.tiles import Size
 
 _RATES = ("tiles_per_second", "prefill_tokens_per_second", "decode_tokens_per_second")
-
-
-class _Number(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if math.isnan(number := super().convert(value, param, ctx)):
-            self.fail("it must be a number", param, ctx)
-        return number
 
 
 def _size(text: str) -> Size:
@@ -32,7 +25,7 @@ def _size(text: str) -> Size:
     return int(match[1]), int(match[2])
 
 
-_POSITIVE, _COUNT = _Number(1e-3, 1e7), click.IntRange(1, 10**7)
+_POSITIVE, _COUNT = Number(1e-3, 1e7), click.IntRange(1, 10**7)
 _GPU = click.Choice([*GPUS, "cpu"], case_sensitive=False)
 _OPTIONS = [
     option(
@@ -47,7 +40,7 @@ _OPTIONS = [
     option("output-tokens", "An answer's length.", type=_COUNT, default=256),
     option("goal-first-token-ms", "The most for the mean time to the first token.", type=_POSITIVE),
     option("goal-per-token-ms", "The most for the mean time between tokens.", type=_POSITIVE),
-    option("utilization", "How busy a tier may be.", type=_Number(0.01, 0.99), default=0.8),
+    option("utilization", "How busy a tier may be.", type=Number(0.01, 0.99), default=0.8),
     flag("tensor_parallel_size", default=None, help="By default, the size that needs fewest GPUs."),
     *map(flag, ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes")),
     option("gpus-per-node", "A larger decoder spans nodes.", type=_COUNT, default=8),

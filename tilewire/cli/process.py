@@ -12,7 +12,6 @@ from tilewire.cli.logs import start_logging
 from tilewire.errors import RequestError, StartupError
 
 INTERRUPTED = 128 + signal.SIGINT  # the exit status after Ctrl-C
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run_process(
@@ -27,7 +26,8 @@ def run_process(
 
     async def live() -> NoReturn:
         task = asyncio.create_task(main)
-        for number in _SIGNALS:
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP]):
             # Once only: a second Ctrl-C must not cut the clean-up short.
             asyncio.get_running_loop().add_signal_handler(
                 number, lambda: task.cancelling() or task.cancel()

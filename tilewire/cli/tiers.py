@@ -98,6 +98,7 @@ def _end_with_the_supervisor() -> None:
 def _follow_the_supervisor(_context: object, _option: object, supervised: bool) -> None:
     if supervised:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # or, during imports, click says "Aborted!"
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup is meant for the supervisor alone
         threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
 
 

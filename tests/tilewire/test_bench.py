@@ -4,12 +4,11 @@ import asyncio
 import json
 import os
 import random
-import signal
 import socket
 import sys
+from collections import Counter
 from itertools import pairwise
 
-import grpc
 import numpy as np
 import pytest
 from aiohttp import web
@@ -17,15 +16,13 @@ from aiohttp.test_utils import TestServer as LoopbackServer
 from PIL import Image
 
 from tests.support.chats import PHOTOS, ROCKET, opened
-from tests.support.processes import started, tilewire
-from tilewire.bench.grpc_door import open_grpc
+from tests.support.processes import serve, tilewire
 from tilewire.bench.http_door import open_http
 from tilewire.bench.load import closed_loop, poisson
 from tilewire.bench.summary import Goal, Summary
 from tilewire.bench.trace import Target, Trace
 from tilewire.bench.workload import Question, Workload
 from tilewire.cli.bench import bench
-from tilewire.v1 import inference_pb2 as api
 
 SHORT = ["--num-prompts=4", "--max-tokens=5", "--max-dynamic-patch=1"]
 
@@ -81,6 +78,7 @@ def test_repeated_images_hit_the_cache_and_variables_stand_for_options(service, 
     found, _ = report(tmp_path, "--max-dynamic-patch=16", env=os.environ | variables)
     first, *rest = (request["cached_tokens"] for request in found["loads"][0]["requests"])
     assert (first, min(rest) > 0) == (0, True)
+    assert [each["repeats_image"] for each in found["loads"][0]["requests"]] == [False, *[True] * 3]
     assert all(f"TILEWIRE_{option.name.upper()}" in option.envvar for option in bench.params)
 
 
@@ -102,16 +100,6 @@ def test_failed_requests_are_counted_with_their_cause(service, tmp_path):
     assert message in result.stderr
 
 
-def test_ctrl_c_keeps_the_loads_that_ended(service, tmp_path):
-    path = tmp_path / "report.json"
-    flags = f"--server={service.url}", f"--output-json={path}", "--request-rate=1e-6"
-    with started("bench", *SHORT, "--concurrency=2", *flags) as run:
-        run.logged("1e-06 requests/s")
-        run.popen.send_signal(signal.SIGINT)
-        assert run.popen.wait(60) == 130
-    assert [load["load"] for load in json.loads(path.read_text())["loads"]] == ["2 clients"]
-
-
 @pytest.mark.parametrize("command", [["status"], ["bench", "--server"]])
 def test_the_grpc_port_is_told_from_the_http_one(service, command):
     result = tilewire(*command, f"http://{service.address}")
@@ -127,7 +115,7 @@ def test_an_absent_server_is_named(scheme):
         result = tilewire("bench", f"--server={address}")
     assert result.returncode == 1
     assert address in result.stderr
-    assert "check --server" in result.stderr
+    assert "check its address" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -136,6 +124,13 @@ def test_an_absent_server_is_named(scheme):
         (["--image-size=640"], "640x480"),
         (["--concurrency=1,2"], "repeat the flag"),
         (["--request-rate=0,5"], "has a comma"),
+        (["--server=http://127.0.0.1:8o00"], "Port could not be cast"),
+        (["--server=http://127.0.0.1:80000"], "Port out of range"),
+        (["--server=grpc://127.0.0.1:1"], "HOST:PORT for gRPC"),
+        (["--goal-first-token-ms=2s"], "not a valid number"),
+        (["--image-size=8x8:99", "--image-size=none"], "leave none for --image-size none"),
+        (["--output-json=a.png", "--plot=./a.png"], "--plot would overwrite --output-json"),
+        ([f"--image={__file__}", f"--output-json={__file__}"], "would overwrite --image"),
         (["--image-size=1x1:0"], "above 0"),
         (["--extra-body=[]"], "JSON object"),
         (["--plot=plot.txt"], ".png"),
@@ -159,11 +154,21 @@ def test_the_mix_follows_its_weights_and_fresh_photos_differ_in_every_part():
     questions = workload.questions(300, random.Random(0))
     assert questions == workload.questions(300, random.Random(0))
     found = [question.image and opened(question.image).size for question in questions]
-    assert [found.count(size) for size, _ in sizes] == pytest.approx([180, 60, 60], abs=20)
+    assert [found.count(size) for size, _ in sizes] == [180, 60, 60]
     one, other, *_ = (
         np.asarray(opened(q.image)) for q, s in zip(questions, found, strict=True) if s == (64, 48)
     )
     assert (one != other).reshape(3, 16, 4, 16, 3).any(axis=(1, 3, 4)).all()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_small_load_has_its_mix_and_its_repeats_whatever_the_seed(seed):
+    workload = Workload("Why?", 1, [((16, 16), 3), ((32, 16), 1), (None, 1)], repeat_share=0.25)
+    questions = workload.questions(9, random.Random(seed), seed)
+    assert Counter(q.image_size for q in questions) == {(16, 16): 5, (32, 16): 2, None: 2}
+    images = [question.image for question in questions]
+    repeats = [bool(image) and images.index(image) < at for at, image in enumerate(images)]
+    assert ([question.repeats_image for question in questions], sum(repeats)) == (repeats, 2)
 
 
 def test_the_figures_of_known_times():
@@ -243,22 +248,8 @@ async def test_another_servers_stream_with_a_key():
     assert "--api-key" in refused.error
 
 
-@pytest.mark.anyio
-async def test_the_key_travels_over_grpc():
-    async def model_info(_request, context):
-        return api.GetModelInfoResponse(model=dict(context.invocation_metadata())["authorization"])
-
-    handler = grpc.unary_unary_rpc_method_handler(
-        model_info, response_serializer=api.GetModelInfoResponse.SerializeToString
-    )
-    service = grpc.method_handlers_generic_handler(
-        "tilewire.v1.InferenceService", {"GetModelInfo": handler}
-    )
-    server = grpc.aio.server(handlers=[service])
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
-    try:
-        async with open_grpc(Target(f"127.0.0.1:{port}", api_key="secret")) as door:
-            assert door.model == "Bearer secret"
-    finally:
-        await server.stop(None)
+def test_the_key_travels_over_grpc(tiny):
+    with serve(tiny, "--api-key=secret") as guarded:
+        command = "bench", *SHORT, f"--server={guarded.address}", "--image-size=none"
+        assert "check --api-key" in tilewire(*command).stderr
+        assert tilewire(*command, "--api-key=secret").returncode == 0

@@ -14,7 +14,8 @@ from tilewire.v1 import inference_pb2 as api
 from tilewire.v1.inference_pb2_grpc import InferenceServiceStub
 
 _REMEDIES = {
-    grpc.StatusCode.UNAVAILABLE: "; check --server, which needs http:// for HTTP",
+    grpc.StatusCode.UNAVAILABLE: "; see the server's log",
+    grpc.StatusCode.CANCELLED: "; the server dropped the call, so see its log",
     grpc.StatusCode.UNAUTHENTICATED: "; check --api-key",
     grpc.StatusCode.DEADLINE_EXCEEDED: "; raise --timeout",
 }
@@ -24,6 +25,7 @@ class GrpcDoor:
     def __init__(self, target: Target, channel: grpc.aio.Channel) -> None:
         self.model = target.model or ""
         self._target = target
+        self._was_reached = False
         self._stub = InferenceServiceStub(channel)
         self._call: dict[str, Any] = {
             "timeout": target.timeout,
@@ -64,7 +66,11 @@ class GrpcDoor:
             yield
         except grpc.aio.AioRpcError as error:
             problem = f"{self._target.server} answered {error.code().name}: {error.details()}"
-            raise BenchError(problem + _REMEDIES.get(error.code(), "")) from None
+            remedy = _REMEDIES.get(error.code(), "")
+            if error.code() == grpc.StatusCode.UNAVAILABLE and not self._was_reached:
+                remedy = "; check its address, which needs http:// for HTTP"
+            raise BenchError(problem + remedy) from None
+        self._was_reached = True
 
 
 @asynccontextmanager

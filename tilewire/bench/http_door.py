@@ -21,7 +21,8 @@ class HttpDoor:
         self.model = target.model or ""
         self._target = target
         self._session = session
-        self._base = target.server.rstrip("/").removesuffix("/v1") + "/v1"
+        root = target.server.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+        self._base = f"{root}/v1"
 
     async def first_model(self) -> str:
         async with self._request("GET", "models") as response:
@@ -54,6 +55,8 @@ class HttpDoor:
             async for line in response.content:
                 if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                     finished |= _note(json.loads(data), trace)
+        if not finished and response.content_type == "application/json":
+            raise BenchError("the answer was not streamed; the server must honour stream: true")
         if not finished:
             raise BenchError("the stream ended without a finish_reason; see the server's log")
 
@@ -67,6 +70,7 @@ class HttpDoor:
                 if response.status != 200:
                     text = (await response.text(errors="replace"))[:_QUOTED_CHARACTERS]
                     remedy = "; check --api-key" * (response.status in (401, 403))
+                    remedy += "; try --no-ignore-eos" * ("ignore_eos" in text)
                     raise BenchError(f"{url} answered {response.status}: {text}{remedy}")
                 yield response
         except TimeoutError:
@@ -74,13 +78,18 @@ class HttpDoor:
             raise BenchError(f"no whole answer within {seconds:g} s; raise --timeout") from None
         except aiohttp.ClientResponseError:  # it would quote the bytes that came
             raise BenchError(
-                f"{url} does not speak HTTP/1; for gRPC, give --server without http://"
+                f"{url} does not speak HTTP/1; for gRPC, give its address without http://"
             ) from None
+        except aiohttp.ClientSSLError as error:
+            remedy = "use http:// if it has no TLS, or name its authority's file in SSL_CERT_FILE"
+            raise BenchError(f"{url} failed ({error}); {remedy}") from None
         except aiohttp.ClientError as error:
-            raise BenchError(f"{url} failed ({error}); check --server and its log") from None
+            raise BenchError(
+                f"the connection to {url} failed ({error}); check its address, and that it runs"
+            ) from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             problem = f"{url} did not answer as OpenAI's API does ({error!r})"
-            raise BenchError(f"{problem}; check --server") from None
+            raise BenchError(f"{problem}; check its address") from None
 
 
 def _note(chunk: dict[str, Any], trace: Trace) -> bool:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from tilewire.bench.trace import BenchError, Door, Send, Trace
 from tilewire.bench.workload import Question
 
-OnEnd = Callable[[], None] | None  # called as each request ends
+OnEnd = Callable[[Trace], None] | None  # called as each request ends
 
 
 async def closed_loop(
@@ -47,12 +47,12 @@ async def poisson(
 
 
 async def _timed(send: Send, question: Question, start: float, on_end: OnEnd) -> Trace:
-    trace = Trace(start, question.image_size)
+    trace = Trace(start, question.image_size, repeats_image=question.repeats_image)
     try:
         await send(trace)
     except BenchError as error:
         trace.error = str(error)
     trace.end = time.perf_counter()
     if on_end:
-        on_end()
+        on_end(trace)
     return trace

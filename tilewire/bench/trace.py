@@ -26,6 +26,7 @@ class Trace:
     cached_tokens: int | None = None
     output_tokens: int | None = None
     error: str | None = None
+    repeats_image: bool = False
 
     def note_piece(self) -> None:
         self.pieces.append(time.perf_counter())

@@ -19,6 +19,7 @@ class Question:
     image: bytes | None  # a JPEG
     max_tokens: int
     image_size: Size | None = None
+    repeats_image: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,19 +36,30 @@ class Workload:
         `mix_seed` alone decides the sizes and the repeats, so that loads can be compared.
         """
         mix = random.Random(mix_seed)
-        sizes, weights = zip(*self.sizes, strict=True)
+        mix.shuffle(sizes := self.sizes_among(count))
+        can_repeat = [i for i, size in enumerate(sizes) if size and sizes.index(size) < i]
+        wanted = round(self.repeat_share * (count - sizes.count(None)))
+        repeats = set(mix.sample(can_repeat, min(wanted, len(can_repeat))))
         shown: dict[Size, list[bytes]] = {}
         questions = []
-        for size in mix.choices(sizes, weights, k=count):
+        for index, size in enumerate(sizes):
             image = None
-            if size and size in shown and mix.random() < self.repeat_share:
+            if size and index in repeats:
                 image = mix.choice(shown[size])
             elif size:
                 image = self._fresh_image(size, chance)
                 shown.setdefault(size, []).append(image)
             text = f"{chance.randrange(10**6):06}. {self.prompt}"
-            questions.append(Question(text, image, self.max_tokens, size))
+            questions.append(Question(text, image, self.max_tokens, size, index in repeats))
         return questions
+
+    def sizes_among(self, count: int) -> list[Size | None]:
+        """As near to their weights as whole numbers allow; draws could miss one in a small load."""
+        total = sum(weight for _, weight in self.sizes)
+        shares = [(size, count * weight / total) for size, weight in self.sizes]
+        sizes = [size for size, share in shares for _ in range(int(share))]
+        by_remainder = sorted(shares, key=lambda pair: -(pair[1] % 1))
+        return sizes + [size for size, _ in by_remainder[: count - len(sizes)]]
 
     def _fresh_image(self, size: Size, chance: random.Random) -> bytes:
         """New pixels, since some servers key their caches by those and not by the file."""

@@ -1,27 +1,28 @@
 """`tilewire bench`: its options."""
 
-import asyncio
 import json
 import os
 import re
 import secrets
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import click
 
 from tilewire.cli.flag_types import Number
 from tilewire.cli.flags import flag, option
-from tilewire.cli.process import INTERRUPTED
+from tilewire.cli.process import INTERRUPTED, run_process
+from tilewire.errors import stopping_the_start
 from tilewire.tiles import Size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
     from tilewire.bench.session import Session
+    from tilewire.bench.workload import Workload
 
 _SOME_FAILED = 3
 _COUNT, _POSITIVE = click.IntRange(1), Number(0, 1e9, min_open=True)
@@ -33,6 +34,18 @@ _RECORDED = (
     "concurrency", "request_rate", "num_prompts", "num_warmups", "prompt", "max_tokens",
     "ignore_eos", "image_size", "image", "repeat_share", "max_dynamic_patch",
 )  # fmt: skip
+
+
+def _server(text: str) -> str:
+    remedy = "give a URL such as http://127.0.0.1:8000, or HOST:PORT for gRPC"
+    try:
+        url = urlsplit(text) if "://" in text else None
+        if url and url.scheme not in ("http", "https", "dns", "unix"):
+            raise ValueError(f"{url.scheme}:// is unknown")
+        _ = url and url.port  # reading it checks it
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not an address ({error}); {remedy}") from None
+    return text
 
 
 def _weighted_size(text: str) -> tuple[Size | None, float]:
@@ -64,6 +77,7 @@ _OPTIONS = [
     option(
         "server",
         "The URL of an OpenAI-compatible server, or HOST:PORT for Tilewire's gRPC.",
+        type=_server,
         default="http://127.0.0.1:8000",
         metavar="ADDRESS",
     ),
@@ -116,48 +130,54 @@ _OPTIONS = [
 
 def _bench(output_json: Path | None, plot: Path | None, **values: Any) -> None:
     # Here, since every tier's process loads this module.
-    from tilewire.bench.table import summary_table
+    from tilewire.bench.reports import report
     from tilewire.bench.trace import BenchError
 
-    _check_outputs(output_json, plot)
-    session, rates = _session(values), values["request_rate"]
+    _check_outputs(output_json, plot, values["image"])
+    session, rates, requests = _session(values), values["request_rate"], values["num_prompts"]
     clients = values["concurrency"] or (() if rates else (1,))
-    if (most := max(clients, default=0)) > values["num_prompts"]:
+    _check_requests(requests, max(clients, default=0), session.workload)
+    flags = {name: values[name] for name in _RECORDED}
+
+    async def main() -> None:
+        try:
+            with stopping_the_start(BenchError):
+                await session.run(clients, rates, requests, values["num_warmups"])
+        finally:
+            is_saved = bool(session.runs) and report(session, flags, output_json, plot)
+        if not is_saved:
+            os._exit(1)
+        if any(run.summary.errors for run in session.runs):
+            os._exit(_SOME_FAILED)
+
+    run_process("tilewire", main(), "warning", status_if_stopped=INTERRUPTED)
+
+
+def _check_requests(requests: int, clients: int, workload: "Workload") -> None:
+    if clients > requests:
         raise click.UsageError(
-            f"{values['num_prompts']} requests cannot occupy {most} clients; "
-            f"raise --num-prompts to {most} or more"
+            f"{requests} requests cannot occupy {clients} clients; "
+            f"raise --num-prompts to {clients} or more"
         )
-    interrupted = False
-    try:
-        asyncio.run(session.run(clients, rates, values["num_prompts"], values["num_warmups"]))
-    except BenchError as error:
-        sys.exit(f"tilewire: error: {error}")
-    except KeyboardInterrupt:
-        interrupted = True
-        if not session.runs:
-            sys.exit(INTERRUPTED)
-
-    summaries = [summary for summary, _ in session.runs]
-    click.echo(summary_table(summaries))
-    if output_json:
-        session.write_json(output_json, {name: values[name] for name in _RECORDED})
-    if plot:
-        from tilewire.bench.plot import plot as draw
-
-        draw(plot, session.model, session.runs, session.goal)
-    if interrupted:
-        sys.exit(INTERRUPTED)
-    if any(summary.errors for summary in summaries):
-        sys.exit(_SOME_FAILED)
+    present = set(workload.sizes_among(requests))
+    if absent := [size for size, _ in workload.sizes if size not in present]:
+        name = "x".join(map(str, absent[0] or ["none"]))
+        raise click.UsageError(
+            f"{requests} requests leave none for --image-size {name}; "
+            "raise --num-prompts, or its weight"
+        )
 
 
-def _check_outputs(output_json: Path | None, plot: Path | None) -> None:
+def _check_outputs(output_json: Path | None, plot: Path | None, images: Sequence[Path]) -> None:
     """Before the run, which may be long."""
-    for path in output_json, plot:
+    taken = {os.path.realpath(path): "--image" for path in images}
+    for name, path in ("--output-json", output_json), ("--plot", plot):
         if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise click.UsageError(
                 f"cannot write {path}; choose a folder that exists and allows it"
             )
+        if path and (other := taken.setdefault(os.path.realpath(path), name)) != name:
+            raise click.UsageError(f"{name} would overwrite {other} {path}; choose another file")
     if plot and plot.suffix.lower() not in _PLOT_ENDINGS:
         raise click.UsageError(f"--plot {plot} must end in one of {', '.join(_PLOT_ENDINGS)}")
     if plot and not find_spec("matplotlib"):

@@ -1,0 +1,153 @@
+"""`tilewire bench` when it is stopped, its disk is full, or its server misbehaves."""
+
+import json
+import os
+import re
+import signal
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+from PIL import Image
+
+from tests.support.fleet import get, metric
+from tests.support.processes import DEADLINE, serve, started, tilewire, wait_until
+
+ANSWER = {"choices": [{"delta": {"content": "ab"}, "finish_reason": "length"}]}
+STREAM = "text/event-stream"
+
+
+def stream(*chunks):
+    return 200, STREAM, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+
+
+def answer_of(tokens):
+    return stream(ANSWER, {"usage": {"completion_tokens": tokens}})
+
+
+class OtherEngine(BaseHTTPRequestHandler):
+    def do_POST(self):
+        """With the server's next reply. After the last, it is silent while the caller stays."""
+        self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path != "/v1/chat/completions":
+            self.send_error(404)
+        elif self.server.replies:
+            status, kind, text = self.server.replies.pop(0)
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.end_headers()
+            self.wfile.write(text.encode())
+        else:
+            self.server.is_holding.set()
+            self.rfile.read()
+
+
+@pytest.fixture
+def other(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), OtherEngine) as server:
+        server.replies, server.is_holding = [], threading.Event()
+        server.url, report = f"http://127.0.0.1:{server.server_port}", tmp_path / "report.json"
+        server.bench = ["bench", f"--server={server.url}", "--model=$\\m$", "--num-warmups=0"]
+        server.bench += ["--num-prompts=3", "--max-tokens=2", f"--output-json={report}"]
+        server.loads = lambda: json.loads(report.read_text())["loads"]
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("answered", "loads"),
+    [(3, {"1 client": 3}), (5, {"1 client": 3, "1 client, cut short": 2})],
+)
+def test_a_run_that_is_stopped_reports_every_request_that_ended(other, number, answered, loads):
+    other.replies += [answer_of(2)] * answered
+    with started(*other.bench, "--concurrency=1", "--concurrency=1", stdout=PIPE) as run:
+        assert other.is_holding.wait(DEADLINE)
+        run.popen.send_signal(number)
+        table, _ = run.popen.communicate(timeout=DEADLINE)
+        run.logged("only 2 of 3 requests ended" if answered == 5 else "before any request ended")
+    assert run.popen.returncode == 130
+    assert {load["load"]: load["answered"] for load in other.loads()} == loads
+    assert all(f"| {load} " in table.decode() for load in loads)
+
+
+def test_a_closed_stdout_costs_no_file(other):
+    other.replies += [answer_of(2)] * 3
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as pipe, started(*other.bench, stdout=pipe) as run:
+        assert run.popen.wait(DEADLINE) == 128 + signal.SIGPIPE
+    assert other.loads()[0]["answered"] == 3
+
+
+def test_a_file_that_cannot_be_written_goes_elsewhere_and_costs_nothing_else(other, tmp_path):
+    pytest.importorskip("matplotlib")
+    other.replies += [answer_of(2)] * 3
+    flags = "--output-json=/dev/full", f"--plot={tmp_path}/plot.png"
+    result = tilewire(*other.bench, *flags, env=os.environ | {"TMPDIR": str(tmp_path)})
+    spare = re.search(r"/dev/full \(No space left on device\); it is in (\S+)", result.stderr)[1]
+    assert json.loads(Path(spare).read_text())["loads"][0]["answered"] == 3
+    assert Image.open(tmp_path / "plot.png").format == "PNG"
+    assert (result.returncode, "| 3 / 0 " in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("reply", "flags", "warning"),
+    [
+        (answer_of(2), [], None),
+        (stream(ANSWER), [], "3 answers came without usage"),
+        (answer_of(1), [], "3 answers have fewer than 2 tokens"),
+        (answer_of(1), ["--no-ignore-eos"], None),
+    ],
+)
+def test_figures_that_would_mislead_come_with_a_warning(other, reply, flags, warning):
+    other.replies += [reply] * 3
+    result = tilewire(*other.bench, *flags, f"--server={other.url}/v1/chat/completions")
+    warnings = other.loads()[0]["warnings"]
+    assert [text.startswith(warning) for text in warnings] == [True] * bool(warning)
+    assert (result.returncode, re.findall("warning: (.*)", result.stderr)) == (0, warnings)
+
+
+@pytest.mark.parametrize(
+    ("reply", "remedy"),
+    [
+        ((400, "application/json", '{"error": "unknown: ignore_eos"}'), "try --no-ignore-eos"),
+        ((200, "application/json", json.dumps(ANSWER)), "was not streamed"),
+    ],
+)
+def test_what_a_server_lacks_is_named(other, reply, remedy):
+    other.replies.append(reply)
+    result = tilewire(*other.bench, "--num-warmups=1")
+    assert (result.returncode, remedy in result.stderr) == (1, True)
+
+
+def test_https_to_a_plain_server_is_named(service):
+    result = tilewire("bench", f"--server={service.url.replace('http', 'https')}")
+    assert (result.returncode, "use http:// if it has no TLS" in result.stderr) == (1, True)
+
+
+def test_failures_alone_do_not_end_a_run(other):
+    other.replies += [(503, STREAM, "")] * 3 + [answer_of(2)] * 4
+    result = tilewire(*other.bench, "--concurrency=3", "--concurrency=1")
+    assert (result.returncode, [load["answered"] for load in other.loads()]) == (3, [0, 3])
+
+
+@pytest.mark.parametrize("door", ["url", "address"])
+def test_a_server_that_goes_away_ends_the_run_and_keeps_its_figures(tiny, tmp_path, door):
+    flags = ["--image-size=none", "--num-prompts=2000", f"--output-json={tmp_path}/report.json"]
+    flags += ["--concurrency=1", "--request-rate=1e-6"]  # the second load would never end
+    with (
+        serve(tiny) as own,
+        started("bench", f"--server={getattr(own, door)}", *flags, quiet=True) as run,
+    ):
+        metrics = f"{own.url}/metrics"
+        wait_until(lambda: metric(get(metrics), "tilewire_requests_total") > 2, "some answers")
+        own.process.popen.send_signal(signal.SIGINT)
+        assert run.popen.wait(DEADLINE) == 1
+        run.logged("error: the trial before the next load failed")
+        assert "needs http://" not in run.log.read_text()
+    (load,) = json.loads((tmp_path / "report.json").read_text())["loads"]
+    assert 0 < load["answered"] < 2000

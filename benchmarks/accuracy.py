@@ -12,6 +12,7 @@ import json
 import math
 import urllib.request
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from statistics import mean, quantiles
 
@@ -22,6 +23,7 @@ from benchmarks.engines import started
 from benchmarks.stopping import scratch_folder
 from benchmarks.workload import PANORAMA, PHOTOS
 from tilewire.bench.table import markdown
+from tilewire.bench.trace import BenchError
 
 _FILES = [
     *("astronaut.png", "camera.png", "chelsea.png", "coffee.png"),
@@ -38,6 +40,13 @@ _QUESTIONS = [
 _LEAST_MASS = 1e-6
 
 Position = dict[str, float]  # log probabilities of the likeliest tokens, the likeliest first
+
+
+def _photos() -> Iterator[bytes]:
+    for name in _FILES:
+        file = io.BytesIO()
+        ImageOps.fit(Image.open(PHOTOS / name).convert("RGB"), PANORAMA).save(file, "PNG")
+        yield file.getvalue()
 
 
 def _answer(url: str, image: bytes, question: str) -> list[Position]:
@@ -74,13 +83,13 @@ def main() -> None:
 @click.argument("server")
 def record(output: Path, server: str) -> None:
     """SERVER is a URL, or a command with {port} in it."""
-    answers = []
-    with scratch_folder() as logs, started("server", server, logs) as engine:
-        for name in _FILES:
-            file = io.BytesIO()
-            ImageOps.fit(Image.open(PHOTOS / name).convert("RGB"), PANORAMA).save(file, "PNG")
-            answers += [_answer(engine.url, file.getvalue(), question) for question in _QUESTIONS]
-    output.write_text(json.dumps(answers))
+    try:
+        output.touch()  # so that a wrong path fails before the run
+        with scratch_folder() as logs, started("server", server, logs) as engine:
+            answers = [_answer(engine.url, *pair) for pair in product(_photos(), _QUESTIONS)]
+        output.write_text(json.dumps(answers))
+    except (BenchError, OSError) as error:
+        raise click.ClickException(str(error)) from error
 
 
 @main.command()

@@ -68,7 +68,8 @@ class Contest:
                         continue
                     for row in sorted(found.keys() & self.values.keys()):
                         self.values[row][engine.name].append(found[row])
-                        print(f"{row}, {engine.name}: {figure(found[row])}", file=sys.stderr)
+                        title = ROWS[row].title
+                        print(f"{engine.name}: {title}: {figure(found[row])}", file=sys.stderr)
 
     def table(self) -> str:
         ours = self._engines[0].name

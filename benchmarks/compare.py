@@ -75,24 +75,28 @@ def _against_peers(
             if engines:  # ours sleeps when idle, and its watchdog would take a freeze for a stall
                 engine.freeze()
             engines.append(engine)
-        for number in range(rounds):
-            print(f"round {number + 1} of {rounds}", file=sys.stderr)
-            contest.play_round(best_peers if number else None)
-    print(contest.table(), end="\n\n", flush=True)
+        try:
+            for number in range(rounds):
+                print(f"round {number + 1} of {rounds}", file=sys.stderr)
+                contest.play_round(best_peers if number else None)
+        finally:  # after Ctrl-C, with what there is
+            print(contest.table(), end="\n\n", flush=True)
     return [f"{name}, {problem}" for name, problem in contest.problems.items()]
 
 
 def _against_limits(rows: list[str], rounds: int, logs: Path) -> list[str]:
     lines, problems = [["Case", "Tilewire", "Limit", "Share (%)", "Target", "Met"]], []
-    for row in rows:
-        print(f"measuring {row}", file=sys.stderr)
-        try:
-            with scratch_folder(logs) as own, redirect_stdout(sys.stderr):
-                lines += [found.cells() for found in LIMITED_ROWS[row](rounds, own)]
-        except Exception as error:  # one row must not cost a long run all the others
-            traceback.print_exc()
-            problems.append(f"{row}: {error!r}")
-    print(markdown(lines), end="\n\n")
+    try:
+        for row in rows:
+            print(f"measuring {row}", file=sys.stderr)
+            try:
+                with scratch_folder(logs) as own, redirect_stdout(sys.stderr):
+                    lines += [found.cells() for found in LIMITED_ROWS[row](rounds, own)]
+            except Exception as error:  # one row must not cost a long run all the others
+                traceback.print_exc()
+                problems.append(f"{row}: {error!r}")
+    finally:
+        print(markdown(lines), end="\n\n", flush=True)
     return problems
 
 
@@ -131,7 +135,10 @@ def main(
 ) -> None:
     if twice := [name for name, count in Counter(name for name, _ in peers).items() if count > 1]:
         raise click.UsageError(f"two peers are called {twice[0]!r}; give each a name of its own")
-    logs.mkdir(parents=True, exist_ok=True)
+    try:
+        logs.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise click.BadParameter(f"{error}; choose another folder", param_hint="--logs") from None
     chosen, problems = rows or ALL_ROWS, []
     if own := [row for row in against_peers.ROWS if row in chosen]:
         ours = f"Tilewire, {mode} mode", tilewire_command(MODEL, f"--performance-mode={mode}")

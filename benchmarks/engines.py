@@ -52,7 +52,10 @@ class Engine:
             if trace.error:
                 raise BenchError(trace.error)
             if trace.tokens != asked[0].max_tokens:
-                raise BenchError(f"{trace.tokens} tokens came, not {asked[0].max_tokens}")
+                raise BenchError(
+                    f"an answer has {trace.tokens} tokens, not {asked[0].max_tokens}; the server "
+                    "must honour max_tokens and ignore_eos, and report its usage"
+                )
             if fresh and (trace.cached_tokens or 0) > _CACHED_TOKENS:
                 raise BenchError(f"{trace.cached_tokens} tokens of a new prompt came from a cache")
         return traces

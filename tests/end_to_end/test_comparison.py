@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import sys
 from subprocess import PIPE
@@ -27,6 +28,17 @@ def test_a_terminated_comparison_leaves_no_engine_behind_not_even_a_frozen_one(t
         comparison.popen.terminate()
         comparison.popen.wait(DEADLINE)
         assert_all_end(engines)
+
+
+@pytest.mark.real_weights
+def test_ctrl_c_prints_the_rounds_that_were_played(tmp_path):
+    flags = "--row=streams", "--rounds=1000", "--peer=broken=false {port}", f"--logs={tmp_path}"
+    program = ["env", "--default-signal=INT", sys.executable, "-m", "benchmarks.compare"]
+    with started(*flags, program=program, stdout=PIPE, text=True) as comparison:
+        comparison.logged("round 2 of")
+        comparison.popen.send_signal(signal.SIGINT)
+        table, _ = comparison.popen.communicate(timeout=DEADLINE)
+    assert re.search(r"\| Tokens/s, 16 streams +\| \d", table)
 
 
 @pytest.mark.real_weights

@@ -64,6 +64,12 @@ def test_the_report_says_what_was_sent_and_each_load_has_the_same_mix(service, t
     assert "s3cret" not in json.dumps(found)
 
 
+def test_each_rate_has_the_same_arrivals_at_its_own_pace(service, tmp_path):
+    found, _ = report(tmp_path, f"--server={service.url}", "--request-rate=50", "--request-rate=25")
+    fast, slow = (load["sent_per_second"] for load in found["loads"])
+    assert fast == pytest.approx(2 * slow, rel=1e-4)
+
+
 def test_more_clients_than_requests_are_refused(service):
     result = tilewire("bench", f"--server={service.url}", "--concurrency=32")
     assert (result.returncode, "raise --num-prompts to 32" in result.stderr) == (2, True)
@@ -127,6 +133,8 @@ def test_an_absent_server_is_named(scheme):
         (["--server=http://127.0.0.1:8o00"], "Port could not be cast"),
         (["--server=http://127.0.0.1:80000"], "Port out of range"),
         (["--server=grpc://127.0.0.1:1"], "HOST:PORT for gRPC"),
+        (["--server=http:/127.0.0.1:1"], "has a slash"),
+        (["--server=127.0.0.1:1/v1"], "has a slash"),
         (["--goal-first-token-ms=2s"], "not a valid number"),
         (["--image-size=8x8:99", "--image-size=none"], "leave none for --image-size none"),
         (["--output-json=a.png", "--plot=./a.png"], "--plot would overwrite --output-json"),

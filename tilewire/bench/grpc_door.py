@@ -10,6 +10,7 @@ import grpc
 from tilewire.bench.trace import BenchError, Send, Target, Trace
 from tilewire.bench.workload import Question
 from tilewire.serving.rpc import CHANNEL_OPTIONS
+from tilewire.serving.status import REASON_TRAILER
 from tilewire.v1 import inference_pb2 as api
 from tilewire.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -67,6 +68,7 @@ class GrpcDoor:
         except grpc.aio.AioRpcError as error:
             problem = f"{self._target.server} answered {error.code().name}: {error.details()}"
             remedy = _REMEDIES.get(error.code(), "")
+            self._was_reached |= REASON_TRAILER in (error.trailing_metadata() or ())
             if error.code() == grpc.StatusCode.UNAVAILABLE and not self._was_reached:
                 remedy = "; check its address, which needs http:// for HTTP"
             raise BenchError(problem + remedy) from None

@@ -9,10 +9,15 @@ from typing import Any
 
 import aiohttp
 
-from tilewire.bench.trace import BenchError, Send, Target, Trace
+from tilewire.bench.trace import BenchError, Send, Target, Trace, without_login
 from tilewire.bench.workload import Question
 
 _QUOTED_CHARACTERS = 300
+_REMEDIES = {
+    401: "; check --api-key",
+    403: "; check --api-key",
+    404: "; check the URL's path, and --model",
+}
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
 
 
@@ -27,7 +32,7 @@ class HttpDoor:
     async def first_model(self) -> str:
         async with self._request("GET", "models") as response:
             if not (models := json.loads(await response.read())["data"]):
-                raise BenchError(f"{self._base}/models lists none; name one with --model")
+                raise BenchError("the server lists no model; name one with --model")
             return str(models[0]["id"])
 
     def prepare(self, question: Question) -> Send:
@@ -64,12 +69,12 @@ class HttpDoor:
     async def _request(
         self, method: str, route: str, body: bytes | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"{self._base}/{route}"
+        url = without_login(whole_url := f"{self._base}/{route}")
         try:
-            async with self._session.request(method, url, data=body) as response:
+            async with self._session.request(method, whole_url, data=body) as response:
                 if response.status != 200:
                     text = (await response.text(errors="replace"))[:_QUOTED_CHARACTERS]
-                    remedy = "; check --api-key" * (response.status in (401, 403))
+                    remedy = _REMEDIES.get(response.status, "")
                     remedy += "; try --no-ignore-eos" * ("ignore_eos" in text)
                     raise BenchError(f"{url} answered {response.status}: {text}{remedy}")
                 yield response

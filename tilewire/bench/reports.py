@@ -1,7 +1,6 @@
 """A benchmark's results as files, and as a table on stdout."""
 
 import json
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -11,23 +10,28 @@ from typing import Any
 
 import click
 
+from tilewire.bench.progress import tell
 from tilewire.bench.session import Session
 from tilewire.bench.table import summary_table
-from tilewire.bench.trace import Trace
+from tilewire.bench.trace import Trace, without_login
 
 
 def report(
     session: Session, flags: Mapping[str, Any], json_path: Path | None, plot_path: Path | None
 ) -> bool:
-    """Returns whether the files were written. They come first, as stdout may be gone."""
+    """Returns whether all went where it was meant to. One place that fails costs no other."""
     writers = (
         (json_path, partial(_write_json, session, flags)),
         (plot_path, partial(_plot, session)),
     )
     problems = [problem for path, write in writers if path and (problem := _save(path, write))]
+    table = summary_table([run.summary for run in session.runs])
+    try:
+        click.echo(table)
+    except OSError as error:  # Ctrl-C ends a `tee` too
+        problems.append(f"cannot write to stdout ({error.strerror}), so here it is:\n{table}")
     for problem in problems:
-        print(f"tilewire: error: {problem}", file=sys.stderr)
-    click.echo(summary_table([run.summary for run in session.runs]))
+        tell(f"tilewire: error: {problem}")
     return not problems
 
 
@@ -61,7 +65,7 @@ def _write_json(session: Session, flags: Mapping[str, Any], path: Path) -> None:
         for run in session.runs
     ]
     whole = {
-        "server": session.target.server,
+        "server": without_login(session.target.server),
         "model": session.model,
         "seed": session.seed,
         "flags": flags,

@@ -2,20 +2,20 @@
 
 import asyncio
 import random
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-import click
-
 from tilewire.bench.grpc_door import open_grpc
 from tilewire.bench.http_door import open_http
 from tilewire.bench.load import OnEnd, closed_loop, poisson
+from tilewire.bench.progress import counter, tell
 from tilewire.bench.summary import Goal, Summary
 from tilewire.bench.trace import BenchError, Door, Target, Trace
 from tilewire.bench.workload import Question, Workload
+
+_TRIALS = 3
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,20 @@ class Session:
     ) -> None:
         """Each load gets new questions, so none finds the last one's in a cache."""
         chance = random.Random(self.seed)
+        arrivals = partial(random.Random, f"arrivals {self.seed}")  # alike, so that rates compare
         loads = [
             *((f"{n} client{'s' * (n > 1)}", partial(closed_loop, clients=n)) for n in clients),
-            *((f"{r:g} requests/s", partial(poisson, rate=r, chance=chance)) for r in rates),
+            *((f"{r:g} requests/s", partial(poisson, rate=r, chance=arrivals())) for r in rates),
         ]
         door: Door
         async with (open_http if self.target.is_http else open_grpc)(self.target) as door:
             self.model = door.model
             if warmups:
-                await _try(door, await self._questions(warmups, chance), "warm-up")
+                await _warm_up(door, await self._questions(warmups, chance))
             for load, send in loads:
-                if self.runs and self.runs[-1].summary.errors:  # the server may be gone
-                    lone = await self._questions(1, random.Random())
-                    await _try(door, lone, "trial before the next load")
+                if self.runs and self.runs[-1].summary.errors:
+                    trials = await self._questions(_TRIALS, random.Random())
+                    await _check_that_it_answers(door, trials)
                 questions = await self._questions(requests, chance)
                 with self._recording(load, requests, is_open=send.func is poisson) as on_end:
                     await send(door, questions, on_end=on_end)
@@ -66,11 +67,11 @@ class Session:
     def _recording(self, load: str, requests: int, is_open: bool) -> Iterator[OnEnd]:
         traces: list[Trace] = []
         try:
-            with _counter(load, requests, traces) as on_end:
+            with counter(load, requests, traces) as on_end:
                 yield on_end
         finally:
             if not traces:
-                print(f"{load}: stopped before any request ended", file=sys.stderr)
+                tell(f"{load}: stopped before any request ended")
             else:
                 traces.sort(key=lambda trace: trace.start)
                 name = load if len(traces) == requests else f"{load}, cut short"
@@ -80,20 +81,31 @@ class Session:
 
     def _warnings(self, traces: Sequence[Trace], requests: int) -> list[str]:
         """Whatever would make the figures mislead."""
-        counts = [trace.output_tokens for trace in traces if trace.error is None]
-        asked, warnings = self.workload.max_tokens, []
+        answers = [trace for trace in traces if trace.error is None]
+        asked = self.workload.max_tokens
+        least = asked if self.target.ignore_eos else 0
+        oddities = {
+            "had no usage, so a piece counts as one token": [
+                trace.output_tokens is None for trace in answers
+            ],
+            f"had fewer than {asked} tokens, despite ignore_eos": [
+                trace.output_tokens is not None and trace.output_tokens < least for trace in answers
+            ],
+            "had no text, so the end counts as the first token": [
+                not trace.pieces for trace in answers
+            ],
+        }
+        warnings = [
+            f"{sum(found)} of {len(answers)} answers {what}"
+            for what, found in oddities.items()
+            if any(found)
+        ]
         if len(traces) < requests:
             warnings.append(
                 f"only {len(traces)} of {requests} requests ended, so the slowest may be missing"
             )
-        if uncounted := counts.count(None):
-            warnings.append(
-                f"{uncounted} answers came without usage, so each piece of text counts as one token"
-            )
-        if self.target.ignore_eos and (short := sum(n is not None and n < asked for n in counts)):
-            warnings.append(
-                f"{short} answers have fewer than {asked} tokens; the server may lack ignore_eos"
-            )
+        elif self.workload.repeat_share and not any(trace.repeats_image for trace in traces):
+            warnings.append("no image was repeated; raise --num-prompts or --repeat-share")
         return warnings
 
 
@@ -101,22 +113,19 @@ def _announce(run: Run) -> None:
     lines = [f"{run.summary.answered} answered in {run.summary.seconds:.1f} s"]
     lines += [f"{count} failed: {message}" for message, count in run.summary.errors.items()]
     for line in [*lines, *(f"warning: {warning}" for warning in run.warnings)]:
-        print(f"{run.summary.load}: {line}", file=sys.stderr)
+        tell(f"{run.summary.load}: {line}")
 
 
-async def _try(door: Door, questions: Sequence[Question], name: str) -> None:
-    with _counter(name, len(questions), []) as on_end:
+async def _warm_up(door: Door, questions: Sequence[Question]) -> None:
+    with counter("warm-up", len(questions), []) as on_end:
         traces = await closed_loop(door, questions, 1, on_end)
     if error := next((trace.error for trace in traces if trace.error), None):
-        raise BenchError(f"the {name} failed: {error}")
+        raise BenchError(f"the warm-up failed: {error}")
 
 
-@contextmanager
-def _counter(load: str, requests: int, ended: list[Trace]) -> Iterator[Callable[[Trace], None]]:
-    with click.progressbar(length=requests, label=load, show_pos=True, file=sys.stderr) as bar:
-
-        def on_end(trace: Trace) -> None:
-            ended.append(trace)
-            bar.update(1)
-
-        yield on_end
+async def _check_that_it_answers(door: Door, trials: Sequence[Question]) -> None:
+    for question in trials:
+        (trace,) = await closed_loop(door, [question], 1)
+        if not trace.error:
+            return
+    raise BenchError(f"lone requests fail too, so later loads are skipped: {trace.error}")

@@ -1,5 +1,6 @@
 """What is noted about one request, and what a door must do to be measured."""
 
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -69,6 +70,11 @@ class Target:
     @property
     def headers(self) -> dict[str, str]:
         return {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+
+
+def without_login(url: str) -> str:
+    """For messages and files, which get passed around."""
+    return re.sub(r"(?<=://)[^/]*@", "", url, count=1)
 
 
 Send = Callable[[Trace], Awaitable[None]]  # fills the trace in, or raises BenchError

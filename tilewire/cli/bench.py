@@ -39,10 +39,10 @@ _RECORDED = (
 def _server(text: str) -> str:
     remedy = "give a URL such as http://127.0.0.1:8000, or HOST:PORT for gRPC"
     try:
-        url = urlsplit(text) if "://" in text else None
-        if url and url.scheme not in ("http", "https", "dns", "unix"):
-            raise ValueError(f"{url.scheme}:// is unknown")
-        _ = url and url.port  # reading it checks it
+        if text.lower().startswith(("http://", "https://")):
+            _ = urlsplit(text).port  # reading it checks it
+        elif "/" in text and not text.startswith(("dns:", "unix:")):
+            raise ValueError("it has a slash, but not http:// or https://")
     except ValueError as error:
         raise ValueError(f"{text!r} is not an address ({error}); {remedy}") from None
     return text

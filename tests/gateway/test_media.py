@@ -7,8 +7,8 @@ import http.client
 import json
 import os
 import threading
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote
 
 import grpc
@@ -27,6 +27,7 @@ from tests.support.processes import (
     status_as_errors,
     tokens,
 )
+from tests.support.web import web_server
 from tilewire.errors import Reason, RequestError
 from tilewire.internal.v1.encoder_pb2 import StageRequest
 from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
@@ -83,24 +84,15 @@ class Site(BaseHTTPRequestHandler):
         pass
 
 
-@contextmanager
-def website(host):
-    with ThreadingHTTPServer((host, 0), Site) as server:
-        server.seen, server.url = [], f"http://{host}:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        yield server
-        server.shutdown()
-
-
 @pytest.fixture(scope="module")
 def site():
-    with website("127.0.0.1") as server:
+    with web_server(Site, "127.0.0.1", seen=[]) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def closed_site():
-    with website("127.0.0.2") as server:
+    with web_server(Site, "127.0.0.2", seen=[]) as server:
         yield server
 
 

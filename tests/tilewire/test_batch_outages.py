@@ -2,9 +2,8 @@
 
 import asyncio
 import queue
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +14,7 @@ from tests.support.chats import ROCKET
 from tests.support.fleet import free_port
 from tests.support.processes import DEADLINE, describe, started, tilewire
 from tests.support.results import lines_of
+from tests.support.web import web_server
 from tilewire.batch import asking
 from tilewire.batch.inputs import Input
 from tilewire.batch.window import Window
@@ -36,18 +36,15 @@ class Photo(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def site():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Photo) as server:
-        server.statuses, server.held = [], queue.SimpleQueue()
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with web_server(Photo, statuses=[], held=queue.SimpleQueue()) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
 def job(tiny, service, site, tmp_path):
     """A row of text and then one with the site's photo, and gateways that share one address."""
     rows, out, port = tmp_path / "rows.csv", tmp_path / "out.jsonl", free_port()
-    rows.write_text(f"id,image,prompt\ntext,,Hi\nphoto,http://127.0.0.1:{site.server_port}/,Hi\n")
+    rows.write_text(f"id,image,prompt\ntext,,Hi\nphoto,{site.url}/,Hi\n")
     command = ["batch", rows, "--output", out, f"--server=127.0.0.1:{port}", "--concurrency=1"]
     own = ["--port=0", f"--grpc-port={port}", "--allowed-media-networks=127.0.0.1"]
     own += [f"--media-fetch-timeout={DEADLINE}"]

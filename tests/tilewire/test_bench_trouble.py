@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 from base64 import b64encode
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from subprocess import PIPE
 
@@ -16,6 +16,7 @@ from PIL import Image
 
 from tests.support.fleet import free_port, get, metric
 from tests.support.processes import DEADLINE, TILEWIRE, serve, started, tilewire, wait_until
+from tests.support.web import web_server
 
 ANSWER = {"choices": [{"delta": {"content": "ab"}, "finish_reason": "length"}]}
 STREAM = "text/event-stream"
@@ -50,15 +51,12 @@ class OtherEngine(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def other(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), OtherEngine) as server:
-        server.replies, server.is_holding = [], threading.Event()
-        server.url, report = f"http://127.0.0.1:{server.server_port}", tmp_path / "report.json"
+    report = tmp_path / "report.json"
+    with web_server(OtherEngine, replies=[], is_holding=threading.Event()) as server:
         server.bench = ["bench", f"--server={server.url}", "--model=$\\m$", "--num-warmups=0"]
         server.bench += ["--num-prompts=3", "--max-tokens=2", f"--output-json={report}"]
         server.loads = lambda: json.loads(report.read_text())["loads"]
-        threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -37,8 +37,7 @@ def plot(path: Path, title: str, runs: Sequence[Run], goal: Goal) -> None:
 
 
 def _label(summary: Summary) -> str:
-    failed = sum(summary.errors.values())
-    return summary.load + f", {failed} failed" * bool(failed)
+    return f"{summary.load}, {summary.failed} failed" if summary.failed else summary.load
 
 
 def _distributions(

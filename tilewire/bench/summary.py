@@ -58,6 +58,10 @@ class Summary:
     per_token_ms: Percentiles | None
     answer_ms: Percentiles | None
 
+    @property
+    def failed(self) -> int:
+        return sum(self.errors.values())
+
     @classmethod
     def of(cls, load: str, traces: Sequence[Trace], goal: Goal, is_open: bool = False) -> Self:
         """A load `is_open` if its requests do not wait for answers."""

@@ -28,7 +28,7 @@ def _cells(summary: Summary) -> dict[str, str]:
     tokens = summary.prompt_tokens, summary.cached_tokens, summary.output_tokens
     return {
         "Load": summary.load,
-        "Requests answered / failed": f"{summary.answered} / {sum(summary.errors.values())}",
+        "Requests answered / failed": f"{summary.answered} / {summary.failed}",
         "Tokens: prompt / cached / output": " / ".join(
             "-" if count is None else f"{count:,}" for count in tokens
         ),

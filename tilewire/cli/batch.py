@@ -13,11 +13,10 @@ from click.core import ParameterSource
 
 from tilewire.cli.flag_types import Number
 from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, option
-from tilewire.cli.process import INTERRUPTED, run_process
+from tilewire.cli.process import INTERRUPTED, SOME_FAILED, run_process
 from tilewire.cli.supervisor import supervise
 from tilewire.errors import StartupError, stopping_the_start
 
-_SOME_FAILED = 3
 _PRIVATE = {"host": "127.0.0.1", "port": 0, "grpc_port": 0}
 _SHARED_FLAGS = ["max_tokens", "max_dynamic_patch", "log_level"]
 _OWN_DEFAULTS = {"performance_mode": {"default": "throughput"}}  # nobody watches these tokens come
@@ -89,7 +88,7 @@ def _batch(engine_flags: list[str], /, source: Path, output: Path, **values: Any
     async def main() -> None:
         await (supervise(model, values | _PRIVATE, run) if model else run(server))
         if job.has_failures:
-            os._exit(_SOME_FAILED)
+            os._exit(SOME_FAILED)
 
     run_process("tilewire", main(), values["log_level"], status_if_stopped=INTERRUPTED)
 

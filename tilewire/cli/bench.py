@@ -14,7 +14,7 @@ import click
 
 from tilewire.cli.flag_types import Number
 from tilewire.cli.flags import flag, option
-from tilewire.cli.process import INTERRUPTED, run_process
+from tilewire.cli.process import INTERRUPTED, SOME_FAILED, run_process
 from tilewire.errors import stopping_the_start
 from tilewire.tiles import Size
 
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from tilewire.bench.session import Session
     from tilewire.bench.workload import Workload
 
-_SOME_FAILED = 3
 _COUNT, _POSITIVE = click.IntRange(1), Number(0, 1e9, min_open=True)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _PLOT_ENDINGS = (".png", ".svg", ".pdf")
@@ -37,9 +36,11 @@ _RECORDED = (
 
 
 def _server(text: str) -> str:
+    from tilewire.bench.trace import Target
+
     remedy = "give a URL such as http://127.0.0.1:8000, or HOST:PORT for gRPC"
     try:
-        if text.lower().startswith(("http://", "https://")):
+        if Target(text).is_http:
             _ = urlsplit(text).port  # reading it checks it
         elif "/" in text and not text.startswith(("dns:", "unix:")):
             raise ValueError("it has a slash, but not http:// or https://")
@@ -148,7 +149,7 @@ def _bench(output_json: Path | None, plot: Path | None, **values: Any) -> None:
         if not is_saved:
             os._exit(1)
         if any(run.summary.errors for run in session.runs):
-            os._exit(_SOME_FAILED)
+            os._exit(SOME_FAILED)
 
     run_process("tilewire", main(), "warning", status_if_stopped=INTERRUPTED)
 

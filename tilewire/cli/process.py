@@ -12,6 +12,7 @@ from tilewire.cli.logs import start_logging
 from tilewire.errors import RequestError, StartupError
 
 INTERRUPTED = 128 + signal.SIGINT  # the exit status after Ctrl-C
+SOME_FAILED = 3  # that of a run which ended, but with failed requests
 
 
 def run_process(

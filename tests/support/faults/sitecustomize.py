@@ -30,10 +30,15 @@ if "--as-rank" in sys.orig_argv:
 
     Runner.forward = forward
 elif "encoder" in sys.orig_argv:
-    from tilewire_encoder import cutting, runner
+    from tilewire_encoder import cutting
 
     def cut_tiles(data, *arguments, usual=cutting.cut_tiles):
         return _die() if data.endswith(FATAL_IMAGE) else usual(data, *arguments)
+
+    cutting.cut_tiles = cut_tiles
+
+if GATE in os.environ and "encoder" in sys.orig_argv:
+    from tilewire_encoder import runner
 
     def launch(self, tiles, usual=runner.Runner.launch):
         with Path(os.environ[GATE]).open("ab", buffering=0) as gate:
@@ -41,6 +46,4 @@ elif "encoder" in sys.orig_argv:
             fcntl.flock(gate, fcntl.LOCK_SH)
         return usual(self, tiles)
 
-    cutting.cut_tiles = cut_tiles
-    if GATE in os.environ:
-        runner.Runner.launch = launch
+    runner.Runner.launch = launch

@@ -87,7 +87,7 @@ def test_format_1_resumes_and_only_as_the_same_job(tiny, service, tmp_path):
         assert {k: line["text"] for k, line in lines_of(out).items()} == {"a": "kept"} | asked
 
         before = out.read_bytes(), rows.read_bytes()
-        assert "fingerprint was" in run(service).stderr
+        assert "fingerprint was '56637f98b34a7c3a8d2d3b0e79d14245'" in run(service).stderr
         assert "choose another --output" in run(same, output=rows).stderr
         assert (out.read_bytes(), rows.read_bytes()) == before
         rows.write_text("id,prompt\na,changed\n")

@@ -131,3 +131,13 @@ async def test_an_input_is_blamed_only_if_later_ones_are_answered(monkeypatch, d
         others |= {prompt: ask(prompt) for prompt in ends}
     result = await ask("refused")
     assert getattr(result, "reason", result) == outcome
+
+
+@pytest.mark.anyio
+async def test_a_newer_servers_unknown_reason_fails_that_input_alone():
+    async def generate(*_question, **_options):
+        raise Error(grpc.StatusCode.UNAVAILABLE, "FROM_THE_FUTURE", "refused")
+
+    client, info = SimpleNamespace(generate=generate), SimpleNamespace(model="m")
+    asker = asking.Asker(client, info, {}, Window(8), server_timeout=60)
+    assert (await asker.ask(Input("a", "a"), Path())).reason == "FROM_THE_FUTURE"

@@ -76,6 +76,15 @@ def test_a_run_that_is_stopped_reports_every_request_that_ended(other, number, a
     assert all(f"| {load} " in table.decode() for load in loads)
 
 
+def test_ctrl_c_between_poisson_arrivals_keeps_the_loads_that_ended(other):
+    other.replies += [answer_of(2)] * 3
+    with started(*other.bench, "--concurrency=2", "--request-rate=1e-6") as run:
+        assert other.is_holding.wait(DEADLINE)
+        run.popen.send_signal(signal.SIGINT)
+        assert run.popen.wait(60) == 130
+    assert [load["load"] for load in other.loads()] == ["2 clients"]
+
+
 @pytest.fixture
 def closed_pipe():
     reader, writer = os.pipe()

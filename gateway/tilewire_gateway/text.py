@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_UNFINISHED_TOKENS = 3  # a character has at most four bytes
+_HELD_TOKENS = 8
 
 
 class Detokenizer:
@@ -19,7 +21,11 @@ class Detokenizer:
         self._window.append(token)
         text = self._decode(self._window)
         if text.endswith(_UNFINISHED) or len(text) <= self._shown_length:
-            return ""
+            # Each push decodes the whole window, so no answer may let it grow.
+            if not self._decode([token, token]):  # twice, as a first space may be dropped
+                self._window.pop()
+            is_long = len(self._window) - self._shown_tokens > _HELD_TOKENS
+            return self._all_but_the_unfinished(text) if is_long else ""
         piece = text[self._shown_length :]
         del self._window[: self._shown_tokens]
         self._shown_tokens = len(self._window)
@@ -28,6 +34,15 @@ class Detokenizer:
 
     def flush(self) -> str:
         return self._decode(self._window)[self._shown_length :]
+
+    def _all_but_the_unfinished(self, text: str) -> str:
+        """For bytes that are no UTF-8, or tokens that each end inside a character."""
+        del self._window[:-_UNFINISHED_TOKENS]
+        tail = self._decode(self._window)
+        held = min(len(each) - len(each.rstrip(_UNFINISHED)) for each in (text, tail))
+        piece = text[self._shown_length : len(text) - held]
+        self._shown_tokens, self._shown_length = 0, len(tail) - held
+        return piece
 
 
 class StopStrings:
@@ -39,6 +54,8 @@ class StopStrings:
         self._held = ""
 
     def push(self, piece: str) -> str:
+        if not self._stops:
+            return piece
         text = self._held + piece
         matches = [
             (at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0

@@ -41,6 +41,17 @@ def test_pieces_add_up_to_the_whole_text_for_any_tokens(tokenizer, reference, id
     assert "".join(pieces(tokenizer, ids)) == whole
 
 
+@given(text=st.text("aé猫🚀\ufffd", min_size=30, max_size=60), size=st.integers(1, 7))
+def test_tokens_that_each_end_inside_a_character_still_give_whole_ones(text, size):
+    data = b"\x80" + text.encode()
+    spellings = [data[at : at + size] for at in range(0, len(data), size)]
+    detokenizer = Detokenizer(
+        lambda ids: b"".join(spellings[id_] for id_ in ids).decode(errors="replace")
+    )
+    shown = "".join(map(detokenizer.push, range(len(spellings))))
+    assert shown + detokenizer.flush() == "\ufffd" + text
+
+
 @given(
     st.lists(st.text("abc", max_size=4), max_size=8),
     st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),

@@ -1,4 +1,4 @@
-"""Spellings against each kind of tokenizer's own decoding."""
+"""Spellings and streamed text against each kind of tokenizer's own decoding."""
 
 import json
 import random
@@ -12,6 +12,7 @@ from tests.support.internvl import SPECIAL, edit_json
 from tests.support.tiny import train_sentencepiece
 from tilewire.model.catalog import describe
 from tilewire_gateway.spellings import Speller
+from tilewire_gateway.text import Detokenizer
 from tilewire_gateway.tokenizer import Tokenizer
 
 TEXT = ' {"a cat":  "é猫🚀\\u0000"}\n\t<ref>cup</ref> ▁ Ġ<0x41>'
@@ -60,3 +61,38 @@ def test_spellings_add_up_to_what_the_tokenizer_decodes(tokenizer):
     for ids in whole, tokenizer.encode(tokenizer.escape(TEXT), first=False):
         assert "a" + speller.decode(ids) == tokenizer.decode([*before, *ids])
     assert speller.decode(tokenizer.encode(" cat", first=False)).endswith(" cat")
+
+
+def streamed(tokenizer, ids):
+    """Its pieces, and the most tokens that were decoded at once."""
+    sizes = []
+    detokenizer = Detokenizer(lambda window: sizes.append(len(window)) or tokenizer.decode(window))
+    return [*map(detokenizer.push, ids), detokenizer.flush()], max(sizes)
+
+
+def odd_tokens(tokenizer):
+    """Those that add no text, only a space, or part of a character."""
+    parts = {b"", b" ", *(bytes([byte]) for byte in "é猫🚀\N{REPLACEMENT CHARACTER}".encode())}
+    return [id_ for id_, text in enumerate(tokenizer.spell()) if text in parts]
+
+
+def test_a_token_repeated_for_ever_neither_stalls_the_text_nor_costs_more_each_time(tokenizer):
+    for token in odd_tokens(tokenizer):
+        ids = [*tokenizer.encode("a"), *[token] * 100, *tokenizer.encode(" cat", first=False)]
+        pieces, most_decoded = streamed(tokenizer, ids)
+        assert "".join(pieces) == tokenizer.decode(ids)
+        assert len("".join(pieces[:100])) > len(tokenizer.decode(ids[:100])) - 12
+        assert most_decoded < 20
+
+
+def test_broken_characters_cost_none_of_the_text_around_them(tokenizer, request):
+    chance, odd = random.Random(0), odd_tokens(tokenizer)
+    words = tokenizer.encode("A cat and a cup.", first=False)
+    # That decoder replaces a whole run of bytes if any is wrong, also those already shown.
+    is_exact = request.node.callspec.id != "metaspace"
+    for _ in range(200):
+        garbage = [t for t in chance.choices(odd, k=12) for _ in range(chance.choice([1, 1, 9]))]
+        ids = [*garbage, *words, *garbage]
+        text = "".join(streamed(tokenizer, ids)[0])
+        assert "A cat and a cup." in text
+        assert text == tokenizer.decode(ids) or not is_exact

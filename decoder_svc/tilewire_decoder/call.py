@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tilewire_decoder.grammars.compiler import Compiler
 
 _SPELLINGS_SECONDS = 60.0
+_MERGED_TOKENS = 32  # they become one chunk, which with logprobs must still fit a client's buffer
 
 
 class Call:
@@ -84,7 +85,9 @@ class Call:
 
     def emit(self, sample: Sample, finish_reason: FinishReason.ValueType) -> None:
         last = self._outbox[-1] if self._outbox else None
-        if not (isinstance(last, GenerateResponse) and last.HasField("tokens")):
+        if not (
+            isinstance(last, GenerateResponse) and 0 < len(last.tokens.token_ids) < _MERGED_TOKENS
+        ):
             self._post(last := GenerateResponse())
         last.tokens.token_ids.append(sample.token)
         if sample.logprobs is not None:

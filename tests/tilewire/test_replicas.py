@@ -27,7 +27,7 @@ def test_a_call_abandoned_before_it_connects_ends_as_a_lost_peer(wait, loop_turn
             await call.read()
 
     async def abandon(address):
-        async with tier_channel(address, None) as channel, asyncio.timeout(10):
+        async with tier_channel(address, "decoder", None) as channel, asyncio.timeout(10):
             replica = Replica(address, "decoder", channel, Fingerprints(), 1)
             using = asyncio.create_task(use(replica))
             for _ in range(1 + loop_turns):

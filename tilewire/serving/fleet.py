@@ -51,7 +51,7 @@ class Fleet:
                 await asyncio.sleep(_DISCOVERY_SECONDS)
 
     def _meet(self, address: str) -> Replica:
-        channel = tier_channel(address, self._identity)
+        channel = tier_channel(address, self.tier, self._identity)
         replica = Replica(address, self.tier, channel, self._expected, self._stall_seconds)
         self._known[address] = replica
         return replica

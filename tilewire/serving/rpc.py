@@ -51,6 +51,9 @@ CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.enable_http_proxy", 0),  # a proxy set for downloads must not carry the tiers' traffic
 ]
+# A window of some five messages. If a gateway falls behind, the decoder then merges tokens into
+# fewer messages, where gRPC's own megabytes would only let every answer lag further.
+_TOKEN_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 64)]
 DECODED_HEADER = "tilewire-decoded"
 _STOP_GRACE_SECONDS = 1.0
 
@@ -61,11 +64,12 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def tier_channel(address: str, identity: Identity | None) -> grpc.aio.Channel:
+def tier_channel(address: str, tier: str, identity: Identity | None) -> grpc.aio.Channel:
+    options = CHANNEL_OPTIONS + (_TOKEN_WINDOW if tier == "decoder" else [])
     if identity is None:
-        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", TIER_NAME)]
-    return grpc.aio.secure_channel(address, identity.for_channel(), options)
+        return grpc.aio.insecure_channel(address, options)
+    named = [*options, ("grpc.ssl_target_name_override", TIER_NAME)]
+    return grpc.aio.secure_channel(address, identity.for_channel(), named)
 
 
 @asynccontextmanager

@@ -20,7 +20,7 @@ from tilewire_decoder.scheduling.step import Chunk, Step
 # For each chunk: its token or its failure, or None if it does not sample.
 Outcomes = list[Sample | RequestError | None]
 
-_DISCARDED = Row(Sampling(max_tokens=1, temperature=0), [], 0)
+_DISCARDED = Row(Sampling(max_tokens=1, temperature=0), position=0)
 
 
 class Runner:
@@ -94,7 +94,9 @@ def _row(chunk: Chunk) -> Row:
     request = chunk.request
     if request.has_left:  # its last token may never have been filled in
         return _DISCARDED
-    tokens, allowed = request.tokens[: chunk.end], None
+    start, allowed = request.prompt_length, None
     if request.grammar is not None:
-        allowed = request.grammar.allowed_after(tokens[request.prompt_length :])
-    return Row(request.sampling, tokens, request.prompt_length, request.vocabulary, allowed)
+        allowed = request.grammar.allowed_after(request.tokens[start : chunk.end])
+    if adjustments := request.adjustments:
+        adjustments.follow(chunk.end)
+    return Row(request.sampling, chunk.end - start, request.vocabulary, allowed, adjustments)

@@ -5,7 +5,7 @@ kernels does not grow with the batch, and the host never waits for a value.
 """
 
 import math
-from collections import Counter
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ from torch import Tensor
 from tilewire.hashing import digest
 from tilewire.sampling import Sampling
 from tilewire.v1.inference_pb2 import Logprob, TokenLogprobs
+from tilewire_decoder.adjustments import Adjustments
 from tilewire_kernels.transfers import Transfers
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
@@ -24,22 +25,18 @@ _NUCLEUS_GUESS = 256  # top-p seldom reaches further, and on a CPU a full sort c
 _GROUP = 256  # a draw picks a group of tokens, then one of them: one long running sum is slow
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a step makes hundreds, and frozen ones take four times as long
 class Row:
     """What decides one request's next token, apart from the logits."""
 
     sampling: Sampling
-    tokens: Sequence[int]
-    prompt_length: int
+    position: int  # in the answer
     vocabulary: int | None = None
     allowed: NDArray[np.uint8] | None = None  # a bit for each token, lowest first
-
-    @property
-    def position(self) -> int:
-        return len(self.tokens) - self.prompt_length
+    adjustments: Adjustments | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Sample:
     token: int
     logprobs: TokenLogprobs | None = None
@@ -54,9 +51,15 @@ class Samples:
 def heaviest_row(vocabulary: int) -> Row:
     """One that takes every path through `sample`, for the warm-up."""
     sampling = Sampling(
-        1, top_k=vocabulary - 1, top_p=0.9, repetition_penalty=2, logit_bias={0: 1}, logprobs=1
+        max_tokens=1,
+        min_tokens=1,
+        top_k=vocabulary - 1,
+        top_p=0.9,
+        repetition_penalty=2,
+        stop_token_ids=frozenset({1}),
+        logprobs=1,
     )
-    return Row(sampling, [0], 1, vocabulary - 1, np.ones(1, np.uint8))
+    return Row(sampling, 0, vocabulary - 1, np.ones(1, np.uint8), Adjustments(sampling, [0], 1))
 
 
 def sample(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> Samples:
@@ -70,8 +73,7 @@ def sample(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> Samples
 
     wanted = [row.sampling.logprobs for row in rows if row.sampling.logprobs is not None]
     logprobs = logits.log_softmax(1) if wanted else None
-    _penalize_repeats(logits, rows, transfers)
-    _shift(logits, rows, transfers)
+    _adjust(logits, rows, transfers)
     _constrain(logits, rows, transfers)
     tokens = _choose(logits, rows, transfers)
 
@@ -101,32 +103,23 @@ def _read(row: Row, values: list[float]) -> Sample | None:
     )
 
 
-def _penalize_repeats(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> None:
-    places, penalties = [], []
-    for index, row in enumerate(rows):
-        if row.sampling.repetition_penalty != 1:
-            places.append(np.fromiter(set(row.tokens), np.int64) + index * logits.shape[1])
-            penalties.append(np.full(len(places[-1]), row.sampling.repetition_penalty))
-    if places:
-        flat, seen = logits.view(-1), transfers.upload(np.concatenate(places))
-        scores, penalty = flat[seen], transfers.upload(np.concatenate(penalties), np.float32)
-        flat.scatter_(0, seen, torch.where(scores > 0, scores / penalty, scores * penalty))
+def _adjust(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> None:
+    flat, width = logits.view(-1), logits.shape[1]
+    tables = {width * i: row.adjustments for i, row in enumerate(rows) if row.adjustments}
 
+    def places(tokens: Sequence["array[int]"]) -> Tensor:
+        firsts = np.repeat(list(tables), [*map(len, tokens)])
+        return transfers.upload(firsts + np.concatenate(tokens))
 
-def _shift(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> None:
-    shifts: dict[int, float] = {}
-    for index, row in enumerate(rows):
-        sampling, first = row.sampling, index * logits.shape[1]
-        shifts |= {first + token: bias for token, bias in sampling.logit_bias.items()}
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            for token, count in Counter(row.tokens[row.prompt_length :]).items():
-                penalty = sampling.presence_penalty + sampling.frequency_penalty * count
-                shifts[first + token] = shifts.get(first + token, 0) - penalty
-        if row.position < sampling.min_tokens:
-            shifts |= {first + token: -math.inf for token in sampling.stop_token_ids}
-    if shifts:
-        amounts = transfers.upload(list(shifts.values()), np.float32)
-        logits.view(-1).scatter_add_(0, transfers.upload(list(shifts)), amounts)
+    if any(tokens := [table.tokens for table in tables.values()]):
+        seen = places(tokens)
+        columns = [t.penalties for t in tables.values()], [t.shifts for t in tables.values()]
+        penalties, shifts = transfers.upload([*map(np.concatenate, columns)], np.float32)
+        scores = flat[seen]
+        scores = torch.where(scores > 0, scores / penalties, scores * penalties)
+        flat.scatter_(0, seen, scores + shifts)
+    if any(banned := [table.banned for table in tables.values()]):
+        flat.index_fill_(0, places(banned), -math.inf)
 
 
 def _constrain(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> None:

@@ -10,6 +10,7 @@ from transformers import (
 
 from tests.support.device import DEVICE
 from tilewire.sampling import Sampling
+from tilewire_decoder.adjustments import Adjustments
 from tilewire_decoder.sampler import Row, sample
 from tilewire_kernels.transfers import Transfers, transfers_for
 
@@ -19,7 +20,10 @@ DRAWS = 4000
 
 
 def row(tokens=(0,), prompt_length=1, vocabulary=None, allowed=None, **options):
-    return Row(Sampling(99, **options), tokens, prompt_length, vocabulary, allowed)
+    sampling = Sampling(99, **options)
+    if adjustments := Adjustments.if_any(sampling, tokens, prompt_length):
+        adjustments.follow(len(tokens))
+    return Row(sampling, len(tokens) - prompt_length, vocabulary, allowed, adjustments)
 
 
 def samples(logits, rows):

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewire.hashing import digest
 from tilewire.sampling import Sampling
+from tilewire_decoder.adjustments import Adjustments
 
 PENDING = -1  # stands for a token from when its step is scheduled until that step is committed
 
@@ -30,7 +31,7 @@ class Tile:
 class Request:
     # A step reads every running request from cold memory, so what it needs lies together.
     __slots__ = (
-        "_block_keys", "_keyed", "arrived", "blocks",
+        "_block_keys", "_keyed", "adjustments", "arrived", "blocks",
         "cached_tokens", "computed", "consumed", "final_length", "grammar", "has_begun", "has_left",
         "has_yielded", "probation", "prompt_length", "reserved", "sampling", "stop_token_ids",
         "tiles", "tokens", "turn", "vocabulary",
@@ -54,6 +55,7 @@ class Request:
         self.vocabulary = vocabulary  # ids from here on only pad the model's table
         self.tiles = tiles  # in prompt order
         self.grammar: Any = None
+        self.adjustments = Adjustments.if_any(sampling, self.tokens, len(prompt))
         self.probation = probation  # tokens still to be computed in steps of its own
 
         self.has_left = False
@@ -62,7 +64,7 @@ class Request:
         self.has_yielded = False  # to a later request; only once, so that it cannot starve
         self.cached_tokens: int | None = None
 
-        self.blocks: list[int] = []  # empty unless it is running
+        self.blocks = array("q")  # empty unless it is running; each step copies it into a table
         self.computed = 0  # tokens scheduled so far; while queued, those in the prefix cache
 
         # tiles[consumed:reserved] have room in the embedding buffer; some of them have arrived.

@@ -8,6 +8,7 @@ first turn may take blocks and buffer room from any other that only waits, and w
 wait makes progress.
 """
 
+from array import array
 from bisect import insort
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -220,7 +221,7 @@ class Scheduler:
         blocks = self._find_prefix(request)
         self.pool.share(blocks)
         blocks += [self.pool.take() for _ in range(self._blocks_for(request) - len(blocks))]
-        request.blocks = blocks
+        request.blocks = array("q", blocks)
         if request.cached_tokens is None:
             request.cached_tokens = min(request.computed, request.prompt_length)
         self._queued.remove(request)
@@ -280,7 +281,7 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         self.pool.release(request.blocks)
-        request.blocks = []
+        request.blocks = array("q")
         self.buffer.abandon(request)
 
     def _blocks_for(self, request: Request) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from benchmarks import against_peers, in_process
+from benchmarks.ceiling import streaming_ceiling
 from benchmarks.engines import started, tilewire_command
 from benchmarks.isolation import isolation
 from benchmarks.split import cost_of_the_split
@@ -29,6 +30,7 @@ LIMITED_ROWS = {
     "isolation": isolation,
     "scheduler": in_process.scheduler,
     "start": warm_start,
+    "ceiling": streaming_ceiling,
 }
 ALL_ROWS = [*against_peers.ROWS, *LIMITED_ROWS]
 

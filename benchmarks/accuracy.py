@@ -24,6 +24,7 @@ from benchmarks.stopping import scratch_folder
 from benchmarks.workload import PANORAMA, PHOTOS
 from tilewire.bench.table import markdown
 from tilewire.bench.trace import BenchError
+from tilewire.cli.flag_types import OutputFile
 
 _FILES = [
     *("astronaut.png", "camera.png", "chelsea.png", "coffee.png"),
@@ -79,12 +80,11 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("output", type=Path)
+@click.argument("output", type=OutputFile())
 @click.argument("server")
 def record(output: Path, server: str) -> None:
     """SERVER is a URL, or a command with {port} in it."""
     try:
-        output.touch()  # so that a wrong path fails before the run
         with scratch_folder() as logs, started("server", server, logs) as engine:
             answers = [_answer(engine.url, *pair) for pair in product(_photos(), _QUESTIONS)]
         output.write_text(json.dumps(answers))

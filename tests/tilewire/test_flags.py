@@ -2,6 +2,7 @@ import click
 import pytest
 
 from tilewire.cli.flags import command_line, flag
+from tilewire.cli.main import main
 from tilewire.images import MAX_PIXELS
 from tilewire.serving.rpc import MAX_REQUEST_BYTES
 
@@ -52,3 +53,17 @@ def test_flag_values_reach_the_children_unchanged(name, arguments, shown):
 def test_a_bad_flag_value_is_refused(argument):
     with pytest.raises(click.BadParameter):
         parsed(argument[2:].partition("=")[0].replace("-", "_"), argument)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [("bench", "output-json"), ("bench", "plot"), ("plan", "output-values"), ("batch", "output")],
+)
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [("-", "must name a file"), ("", "must name a file"), ("absent/a", "choose a folder")],
+)
+def test_an_output_that_cannot_be_a_file_is_refused_at_once(command, name, value, words):
+    (option,) = (p for p in main.commands[command].params if f"--{name}" in p.opts)
+    with pytest.raises(click.BadParameter, match=words):
+        option.type.convert(value, option, None)

@@ -11,7 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from tilewire.cli.flag_types import Number
+from tilewire.cli.flag_types import Number, OutputFile
 from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, option
 from tilewire.cli.process import INTERRUPTED, SOME_FAILED, run_process
 from tilewire.cli.supervisor import supervise
@@ -24,7 +24,7 @@ _FILE = partial(click.Path, dir_okay=False, path_type=Path)
 
 
 _OPTIONS = [
-    option("output", "The JSONL file to write or resume.", type=_FILE(), required=True),
+    option("output", "The JSONL file to write or resume.", type=OutputFile(), required=True),
     option("model", "Start the tiers for this model.", metavar="MODEL"),
     option("server", "Use the server at this gRPC address.", metavar="HOST:PORT"),
     option("tls", "Reach --server over TLS, trusting the system's roots.", is_flag=True),

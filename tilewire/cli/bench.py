@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from tilewire.cli.flag_types import Number
+from tilewire.cli.flag_types import Number, OutputFile
 from tilewire.cli.flags import flag, option
 from tilewire.cli.process import INTERRUPTED, SOME_FAILED, run_process
 from tilewire.errors import stopping_the_start
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from tilewire.bench.workload import Workload
 
 _COUNT, _POSITIVE = click.IntRange(1), Number(0, 1e9, min_open=True)
-_OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _PLOT_ENDINGS = (".png", ".svg", ".pdf")
 _MAX_SIDE = 16384
 # With the seed, they repeat a run. Not the key or the extra body, which may be secret.
@@ -124,8 +123,8 @@ _OPTIONS = [
     option("extra-body", "More fields for HTTP requests.", type=_json_object, metavar="JSON"),
     option("timeout", "Seconds that one request may take.", type=_POSITIVE, default=1800),
     option("seed", "The same again sends the same requests. By default, random.", type=int),
-    option("output-json", "A file for the figures and every request's times.", type=_OUTPUT),
-    option("plot", "A PNG, SVG or PDF file to draw. It needs matplotlib.", type=_OUTPUT),
+    option("output-json", "A file for the figures and every request's times.", type=OutputFile()),
+    option("plot", "A PNG, SVG or PDF file to draw. It needs matplotlib.", type=OutputFile()),
 ]
 
 
@@ -173,10 +172,6 @@ def _check_outputs(output_json: Path | None, plot: Path | None, images: Sequence
     """Before the run, which may be long."""
     taken = {os.path.realpath(path): "--image" for path in images}
     for name, path in ("--output-json", output_json), ("--plot", plot):
-        if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            raise click.UsageError(
-                f"cannot write {path}; choose a folder that exists and allows it"
-            )
         if path and (other := taken.setdefault(os.path.realpath(path), name)) != name:
             raise click.UsageError(f"{name} would overwrite {other} {path}; choose another file")
     if plot and plot.suffix.lower() not in _PLOT_ENDINGS:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -22,6 +23,21 @@ class Number(click.FloatRange):
         if not math.isfinite(number := super().convert(value, param, ctx)):
             self.fail("it must be a number, and finite", param, ctx)
         return number
+
+
+class OutputFile(click.Path):
+    """Checked before the work, which may be long, and without making the file."""
+
+    def __init__(self) -> None:
+        super().__init__(dir_okay=False, readable=False, writable=True)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value in ("", "-"):
+            self.fail("it must name a file; stdout is not offered", param, ctx)
+        path = Path(str(super().convert(value, param, ctx)))
+        if not os.path.exists(path) and not os.access(f"{path.parent}/", os.W_OK):
+            self.fail(f"cannot write {path}; choose a folder that exists and allows it", param, ctx)
+        return path
 
 
 class Bytes(click.ParamType):  # type: ignore[type-arg]

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tilewire.cli.flag_types import Number
+from tilewire.cli.flag_types import Number, OutputFile
 from tilewire.cli.flags import flag, option
 from tilewire.errors import StartupError
 from tilewire.planning.hardware import GPUS
@@ -56,9 +56,7 @@ _OPTIONS = [
         "Measured, of a lone answer to a short prompt there.",
         type=_POSITIVE,
     ),
-    option(
-        "output-values", "A file for Helm values.", type=click.Path(dir_okay=False, path_type=Path)
-    ),
+    option("output-values", "A file for Helm values.", type=OutputFile()),
 ]
 
 

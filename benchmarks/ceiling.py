@@ -1,4 +1,4 @@
-"""How many tokens the gateway and the wire can stream, if the model is as quick as on a GPU."""
+"""How many tokens the gateway and the wire can stream, if the model itself takes little time."""
 
 import time
 from collections.abc import Iterator
@@ -33,7 +33,8 @@ def streaming_ceiling(rounds: int, scratch: Path) -> Iterator[Limited]:
     served, alone = [], []
     with started("tiny", tilewire_command(folder, f"--max-num-seqs={_STREAMS}"), scratch) as engine:
         for _ in range(rounds):
-            traces = engine.ask(questions(_STREAMS, None, _TOKENS), _STREAMS)
+            # Among so many prompts, a few share their first block by chance.
+            traces = engine.ask(questions(_STREAMS, None, _TOKENS), _STREAMS, fresh=False)
             served.append(Summary.of("", traces, Goal()).tokens_per_second)
             alone.append(_rate_in_process(rank, traces[0].prompt_tokens or 0))
     title = f"{_STREAMS} streams from a tiny model"

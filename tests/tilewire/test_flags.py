@@ -61,9 +61,18 @@ def test_a_bad_flag_value_is_refused(argument):
 )
 @pytest.mark.parametrize(
     ("value", "words"),
-    [("-", "must name a file"), ("", "must name a file"), ("absent/a", "choose a folder")],
+    [
+        *((value, "must name a file") for value in ("-", "", "absent/")),
+        *((value, "cannot write") for value in ("absent/a", "dangling", "loop", "a" * 300)),
+    ],
 )
-def test_an_output_that_cannot_be_a_file_is_refused_at_once(command, name, value, words):
+def test_an_output_that_cannot_be_a_file_is_refused_at_once(
+    command, name, value, words, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "dangling").symlink_to("absent/a")
+    (tmp_path / "loop").symlink_to("loop")
     (option,) = (p for p in main.commands[command].params if f"--{name}" in p.opts)
     with pytest.raises(click.BadParameter, match=words):
         option.type.convert(value, option, None)
+    assert not option.type.convert("new", option, None).exists()

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -32,11 +33,17 @@ class OutputFile(click.Path):
         super().__init__(dir_okay=False, readable=False, writable=True)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if value in ("", "-"):
-            self.fail("it must name a file; stdout is not offered", param, ctx)
+        if value in ("", "-") or str(value).endswith("/"):
+            self.fail("it must name a file, and not a folder or stdout", param, ctx)
         path = Path(str(super().convert(value, param, ctx)))
-        if not os.path.exists(path) and not os.access(f"{path.parent}/", os.W_OK):
-            self.fail(f"cannot write {path}; choose a folder that exists and allows it", param, ctx)
+        try:
+            try:
+                path.stat()
+            except FileNotFoundError:
+                tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        except OSError as error:
+            remedy = "choose a folder that exists and allows it, or another name"
+            self.fail(f"cannot write {path} ({error.strerror}); {remedy}", param, ctx)
         return path
 
 

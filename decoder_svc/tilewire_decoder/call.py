@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from tilewire_decoder.grammars.compiler import Compiler
 
 _SPELLINGS_SECONDS = 60.0
-_MERGED_TOKENS = 32  # they become one chunk, which with logprobs must still fit a client's buffer
+# A message becomes one line of JSON, and some clients read lines of only 64 KiB.
+_MERGED_TOKENS, _MERGED_LOGPROBS = 32, 64
 
 
 class Call:
@@ -43,6 +44,8 @@ class Call:
         self._pulls = Pulls(start, request, encoders, partial(engine.deliver, request), self._post)
         # Tokens merge while the gateway is behind, so this stays within max_tokens.
         self._outbox: deque[GenerateResponse | RequestError] = deque()
+        logprobs_each = 1 + (request.sampling.logprobs or 0)
+        self._most_merged = min(_MERGED_TOKENS, _MERGED_LOGPROBS // logprobs_each)
         self._has_mail = asyncio.Event()
         self._spellings: asyncio.Future[Sequence[bytes]] = asyncio.Future()
         self._noted = asyncio.Event()
@@ -85,9 +88,8 @@ class Call:
 
     def emit(self, sample: Sample, finish_reason: FinishReason.ValueType) -> None:
         last = self._outbox[-1] if self._outbox else None
-        if not (
-            isinstance(last, GenerateResponse) and 0 < len(last.tokens.token_ids) < _MERGED_TOKENS
-        ):
+        most = self._most_merged
+        if not (isinstance(last, GenerateResponse) and 0 < len(last.tokens.token_ids) < most):
             self._post(last := GenerateResponse())
         last.tokens.token_ids.append(sample.token)
         if sample.logprobs is not None:

@@ -17,6 +17,7 @@ from tests.support.results import lines_of
 from tests.support.web import web_server
 from tilewire.batch import asking
 from tilewire.batch.inputs import Input
+from tilewire.batch.lines import read_line, write_line
 from tilewire.batch.window import Window
 from tilewire.client import Error
 
@@ -140,4 +141,5 @@ async def test_a_newer_servers_unknown_reason_fails_that_input_alone():
 
     client, info = SimpleNamespace(generate=generate), SimpleNamespace(model="m")
     asker = asking.Asker(client, info, {}, Window(8), server_timeout=60)
-    assert (await asker.ask(Input("a", "a"), Path())).reason == "FROM_THE_FUTURE"
+    result = await asker.ask(one := Input("a", "a"), Path())
+    assert result.reason == read_line(write_line(one, None, result)).reason == "FROM_THE_FUTURE"

@@ -11,7 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from tilewire.cli.flag_types import Number, OutputFile
+from tilewire.cli.flag_types import INPUT_FILE, Number, OutputFile
 from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, option
 from tilewire.cli.process import INTERRUPTED, SOME_FAILED, run_process
 from tilewire.cli.supervisor import supervise
@@ -20,7 +20,6 @@ from tilewire.errors import StartupError, stopping_the_start
 _PRIVATE = {"host": "127.0.0.1", "port": 0, "grpc_port": 0}
 _SHARED_FLAGS = ["max_tokens", "max_dynamic_patch", "log_level"]
 _OWN_DEFAULTS = {"performance_mode": {"default": "throughput"}}  # nobody watches these tokens come
-_FILE = partial(click.Path, dir_okay=False, path_type=Path)
 
 
 _OPTIONS = [
@@ -28,10 +27,10 @@ _OPTIONS = [
     option("model", "Start the tiers for this model.", metavar="MODEL"),
     option("server", "Use the server at this gRPC address.", metavar="HOST:PORT"),
     option("tls", "Reach --server over TLS, trusting the system's roots.", is_flag=True),
-    option("tls-ca-file", "The same, trusting this CA file.", type=_FILE(exists=True)),
+    option("tls-ca-file", "The same, trusting this CA file.", type=INPUT_FILE),
     option("prompt", "For inputs that have none of their own.", default="Describe this image."),
     option("temperature", "0 is greedy.", type=Number(0), default=0.0),
-    option("json-schema", "A JSON Schema that each answer must fit.", type=_FILE(exists=True)),
+    option("json-schema", "A JSON Schema that each answer must fit.", type=INPUT_FILE),
     option("concurrency", "The most requests at once.", type=click.IntRange(1), default=512),
     option(
         "server-timeout",

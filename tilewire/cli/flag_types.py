@@ -26,6 +26,9 @@ class Number(click.FloatRange):
         return number
 
 
+INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
 class OutputFile(click.Path):
     """Checked before the work, which may be long, and without making the file."""
 

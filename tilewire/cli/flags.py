@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from tilewire.cli.flag_types import (
+    INPUT_FILE,
     MAX_IMAGES,
     Addresses,
     Bytes,
@@ -26,7 +27,6 @@ from tilewire.cli.logs import hide_progress_bars
 KERNELS = ("norm", "silu_gate", "patches", "rotary", "prefill", "decode", "tile_attention")
 
 _COUNT, _PORT, _SIZE = click.IntRange(1), click.IntRange(0, 65535), Bytes()
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _WAIT, _SECONDS = Number(0, 86400), Number(0, 86400, min_open=True)
 
 # name: (type, default, help)
@@ -52,17 +52,17 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         (),
         "A key that clients must send. Repeatable. The variable keeps it out of `ps`.",
     ),
-    "api_key_file": (_FILE, None, "A file with such keys, one on each line."),
-    "ssl_certfile": (_FILE, None, "A PEM certificate chain, for TLS on both APIs."),
-    "ssl_keyfile": (_FILE, None, "Its private key, unless that is in the same file."),
+    "api_key_file": (INPUT_FILE, None, "A file with such keys, one on each line."),
+    "ssl_certfile": (INPUT_FILE, None, "A PEM certificate chain, for TLS on both APIs."),
+    "ssl_keyfile": (INPUT_FILE, None, "Its private key, unless that is in the same file."),
     "tier_certfile": (
-        _FILE,
+        INPUT_FILE,
         None,
         "A PEM certificate for the name tilewire, for TLS between tiers.",
     ),
-    "tier_keyfile": (_FILE, None, "Its private key, unless that is in the same file."),
+    "tier_keyfile": (INPUT_FILE, None, "Its private key, unless that is in the same file."),
     "tier_ca_certs": (
-        _FILE,
+        INPUT_FILE,
         None,
         "The authorities that other tiers' certificates must come from.",
     ),
@@ -233,7 +233,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     ),
     "log_format": (click.Choice(["text", "json"]), "text", "json is one object on each line."),
     "image": (
-        _FILE,
+        INPUT_FILE,
         (),
         "An image file, shown before the prompt. Repeat it for each.",
     ),

@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from tilewire.cli.flag_types import INPUT_FILE
 from tilewire.cli.flags import flag
 
 _SECONDS = 10
@@ -21,7 +22,7 @@ _SECONDS = 10
 @click.option(
     "--tls-ca-file",
     envvar=["TILEWIRE_TLS_CA_FILE"],
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=INPUT_FILE,
     help="The authority of an https URL's certificate. By default, the system's.",
 )
 @click.option(

@@ -171,4 +171,4 @@ class Rank:
         logits = self.compute(plan, last_samples=self.kernels.transfers.upload([0]))
         if self.group.rank == 0:
             rows = [heaviest_row(logits.shape[1])] * len(logits)
-            sample(logits, rows, self.kernels.transfers).wait()
+            sample(logits, rows, self.kernels).wait()

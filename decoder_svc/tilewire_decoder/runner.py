@@ -70,20 +70,18 @@ class Runner:
                 except RequestError as error:
                     rows[index], outcomes[index] = _DISCARDED, error
 
-        transfers, number = self._rank.kernels.transfers, self._steps
+        kernels, number = self._rank.kernels, self._steps
         with self._rank.guard(number):
-            samples = sample(logits, list(rows.values()), transfers) if rows else None
+            samples = sample(logits, list(rows.values()), kernels) if rows else None
             # With nothing to fetch it still waits, so that the host is never far ahead.
-            wait = samples.wait if samples else transfers.download(logits.new_empty(0))
+            wait = samples.wait if samples else kernels.transfers.download(logits.new_empty(0))
         self._sampled_rows = {step[index].request: row for row, index in enumerate(rows)}
         self._sampled_tokens = samples.tokens if samples else None
 
         def collect() -> Outcomes:
             with self._rank.guard(number):
                 for index, found in zip(rows, wait(), strict=True):
-                    failure = (
-                        None if found else non_finite("decoder", self._rank.kernels.dtype_name)
-                    )
+                    failure = None if found else non_finite("decoder", kernels.dtype_name)
                     outcomes[index] = outcomes[index] or failure or found
             return outcomes
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tilewire_kernels.drawing import Draw, draw_tokens
 from tilewire_kernels.paging import BLOCK_SIZE, KvCache, PagedBatch
 from tilewire_kernels.transfers import transfers_for
 
@@ -239,6 +240,13 @@ class Kernels:
         split = qkv.view(tiles, len(qkv) // tiles, 3, heads, -1).permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(split[0], split[1], split[2])
         return mixed.transpose(1, 2).reshape(len(qkv), -1)
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """A valid token for each row, whatever it holds. May spoil `logits`.
+
+        logits: contiguous float32 [rows, vocabulary]
+        """
+        return draw_tokens(logits, draws, self.transfers)
 
 
 def merge_squares(grid: Tensor, size: int) -> Tensor:

@@ -7,7 +7,7 @@ from transformers import (
     RepetitionPenaltyLogitsProcessor,
 )
 
-from tests.support.ranks import CPU, load_rank
+from tests.support.ranks import load_rank
 from tilewire.model.opening import open_model
 from tilewire.sampling import Sampling
 from tilewire_decoder.adjustments import Adjustments
@@ -15,7 +15,7 @@ from tilewire_decoder.runner import Runner
 from tilewire_decoder.sampler import Row, sample
 from tilewire_decoder.scheduling.request import Request
 from tilewire_decoder.scheduling.step import Chunk
-from tilewire_kernels.transfers import Transfers
+from tilewire_kernels.reference import Kernels
 
 SIZE = 8
 TOKEN = st.integers(0, SIZE - 1)
@@ -63,7 +63,7 @@ def test_a_table_that_follows_an_answer_gives_the_logits_of_a_fresh_count(
         adjustments.follow(len(context))
         answer, logits = context[len(prompt) :], LOGITS.repeat(2, 1)
         rows = [Row(sampling, 0), Row(sampling, len(answer), adjustments=adjustments)]
-        sample(logits, rows, Transfers(CPU))
+        sample(logits, rows, Kernels(torch.float32))
         assert logits[0].equal(LOGITS)
         torch.testing.assert_close(logits[1], worked_out_afresh(sampling, prompt, answer))
 

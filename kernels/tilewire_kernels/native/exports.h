@@ -1,6 +1,7 @@
 // The C interface that library.py binds. `bfloat16` tells the element type behind the void pointers.
 #pragma once
 
+#include "drawing.h"
 #include "finite.h"
 #include "int16_attention.h"
 #include "stack.h"
@@ -61,6 +62,13 @@ void tilewire_int16_tile_attention(const float* qkv, float* out, Index tiles, In
 
 Index tilewire_has_non_finite(const char* data, Index bytes, Index exponents) {
   return has_non_finite(data, bytes, exponents);
+}
+
+void tilewire_draw(const Draw* draws, const float* logits, Index* tokens, Index rows, Index size) {
+  Team::run(rows > 1, [&](Team& team) {
+    team.share(rows,
+               [&](Index row) { tokens[row] = draw_token(logits + row * size, size, draws[row]); });
+  });
 }
 
 void tilewire_stack(const DecoderLayer* layers, void* const* caches, const Batch* batch,

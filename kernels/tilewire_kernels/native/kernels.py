@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tilewire_kernels.drawing import Draw
 from tilewire_kernels.native.arena import Arena
 from tilewire_kernels.native.library import (
     BatchStruct,
+    DrawStruct,
     HeadsStruct,
     LayerStruct,
     NativeLibrary,
@@ -169,6 +171,12 @@ class NativeKernels(OneDnnKernels):
         cache = self.kv_cache(tiles * blocks, heads, head_dim)
         return self._attend(qkv, cache, _batch(batch, None, causal=False), None)
 
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        structs = (DrawStruct * len(draws))(*map(_draw, draws))
+        tokens = torch.empty(len(draws), dtype=torch.int64)
+        self._library.draw(structs, logits.data_ptr(), tokens.data_ptr(), *logits.shape)
+        return tokens
+
     def _handles(self, head_dim: int) -> bool:
         return head_dim % (2 * self._library.lanes) == 0 and head_dim <= _MAX_HEAD_DIM
 
@@ -196,6 +204,12 @@ def _batch(batch: PagedBatch, rotation: Tensor | None, causal: bool) -> BatchStr
     tensors = rotation, batch.slots, batch.query_starts, batch.context_lengths, batch.block_tables
     sequences, table_width = batch.block_tables.shape
     return BatchStruct(*map(address, tensors), table_width, sequences, causal)
+
+
+def _draw(draw: Draw) -> DrawStruct:
+    allowed = (None, 0) if draw.allowed is None else (draw.allowed.ctypes.data, len(draw.allowed))
+    chances = draw.group_chance, draw.member_chance
+    return DrawStruct(*allowed, draw.top_k, draw.gain, draw.top_p, *chances)
 
 
 def _layer(layer: DecoderLayer, kv_heads: int, head_dim: int) -> LayerStruct | None:

@@ -52,6 +52,14 @@ class LayerStruct(ctypes.Structure):
     )
 
 
+class DrawStruct(ctypes.Structure):
+    _fields_ = (
+        ("allowed", _POINTER),
+        *_fields(_INDEX, "allowed_bytes top_k"),
+        *_fields(ctypes.c_double, "gain top_p group_chance member_chance"),
+    )
+
+
 class NativeLibrary:
     """One build of the functions in exports.h. They check nothing: callers vouch for layouts."""
 
@@ -77,6 +85,8 @@ class NativeLibrary:
         self.int16_tile_attention.argtypes = [_POINTER] * 2 + [_INDEX] * 4
         self.has_non_finite = library.tilewire_has_non_finite
         self.has_non_finite.argtypes = [_POINTER, _INDEX, _INDEX]
+        self.draw = library.tilewire_draw
+        self.draw.argtypes = [ctypes.POINTER(DrawStruct)] + [_POINTER] * 2 + [_INDEX] * 2
         self.stack = library.tilewire_stack
         self.stack.argtypes = [layers, _POINTER, batch, _POINTER, _POINTER, _INDEX, _INDEX]
 

@@ -14,6 +14,8 @@ from tilewire.bench.table import figure, markdown
 from tilewire.bench.trace import BenchError, Trace
 
 _PROMPT_TOLERANCE = 8  # tokens that templates may differ by; one tile has 64
+# Some servers have a top_k and a min_p by default, which would leave them far fewer tokens.
+_SAMPLING = {"temperature": 1, "top_p": 0.95, "top_k": 0, "min_p": 0}
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ ROWS = {
     "first-token": Row("First token, 13-tile photo (s)", 1.5, lower_is_better=True),
     "images": Row("Images/s, 8 clients, 5 tiles, 64 tokens out", 1.5),
     "streams": Row("Tokens/s, 16 streams", 1.3),
+    "sampled": Row("The same at temperature 1, top-p 0.95", 1.3),
     "one-stream": Row("Tokens/s, one stream after that photo", 1),
     "second-question": Row("Second question, first token (times sooner than the first)", 20),
 }
@@ -44,7 +47,7 @@ class Contest:
         self._prompt_tokens: dict[str, int] = {}
 
     def warm_up(self, engine: Engine) -> None:
-        if self.values.keys() - {"streams"}:
+        if self.values.keys() - {"streams", "sampled"}:
             engine.ask(questions(1, PANORAMA, 2))
         engine.ask(questions(16, None, 4), 16)
 
@@ -55,6 +58,7 @@ class Contest:
             ({"first-token", "one-stream", "second-question"}, self._photo),
             ({"images"}, self._images),
             ({"streams"}, self._streams),
+            ({"sampled"}, self._sampled),
         ]
         for rows, case in cases:
             for engine in self._engines:
@@ -124,6 +128,10 @@ class Contest:
     def _streams(self, engine: Engine, _rows: set[str]) -> dict[str, float]:
         traces = self._same_work("streams", engine.ask(questions(16, None), 16))
         return {"streams": Summary.of("", traces, Goal()).tokens_per_second}
+
+    def _sampled(self, engine: Engine, _rows: set[str]) -> dict[str, float]:
+        traces = self._same_work("streams", engine.ask(questions(16, None), 16, **_SAMPLING))
+        return {"sampled": Summary.of("", traces, Goal()).tokens_per_second}
 
     def _same_work(self, case: str, traces: list[Trace]) -> list[Trace]:
         """The length of its prompt shows whether an engine cut the same tiles as the first."""

@@ -39,14 +39,17 @@ class Engine:
         self.name, self.url, self.process = name, url, process
         self._seen: list[psutil.Process] = []
 
-    def ask(self, asked: Sequence[Question], clients: int = 1, fresh: bool = True) -> list[Trace]:
-        return asyncio.run(self.answers(asked, clients, fresh))
+    def ask(
+        self, asked: Sequence[Question], clients: int = 1, fresh: bool = True, **fields: float
+    ) -> list[Trace]:
+        """`fields` go into each request's body."""
+        return asyncio.run(self.answers(asked, clients, fresh, **fields))
 
     async def answers(
-        self, asked: Sequence[Question], clients: int = 1, fresh: bool = True
+        self, asked: Sequence[Question], clients: int = 1, fresh: bool = True, **fields: float
     ) -> list[Trace]:
         """Refuses answers that did less than the work asked of them."""
-        async with open_http(Target(self.url)) as door:
+        async with open_http(Target(self.url, extra_body=fields)) as door:
             traces = await closed_loop(door, asked, clients)
         for trace in traces:
             if trace.error:

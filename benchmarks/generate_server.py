@@ -1,7 +1,7 @@
 """Serves the `generate` of transformers, or of optimum-intel (OpenVINO), as chat completions.
 
-Requests that arrive together run as one padded batch, greedily, to their full length. It imports
-nothing of Tilewire, so that a peer's own Python can run it.
+Requests that arrive together run as one padded batch, to their full length, with the first one's
+sampling. It imports nothing of Tilewire, so that a peer's own Python can run it.
 """
 
 import argparse
@@ -95,7 +95,7 @@ class Server:
         self._model.generate(
             **inputs.to(self._dtype),
             max_new_tokens=max(job.body["max_tokens"] for job in jobs),
-            do_sample=False,
+            **_sampling(jobs[0].body),
             eos_token_id=None,
             streamer=Streamer(lambda tokens: loop.call_soon_threadsafe(deliver, tokens)),
         )
@@ -108,6 +108,14 @@ class Server:
             [{"role": "user", "content": content}], add_generation_prompt=True
         )
         return text, [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))) for url in urls]
+
+
+def _sampling(body: dict[str, Any]) -> dict[str, Any]:
+    settings = {
+        name: body.get(name, default)
+        for name, default in (("temperature", 1), ("top_p", 1), ("top_k", 0))
+    }
+    return {"do_sample": True, **settings} if settings["temperature"] else {"do_sample": False}
 
 
 def main() -> None:

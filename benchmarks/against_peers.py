@@ -29,7 +29,7 @@ ROWS = {
     "first-token": Row("First token, 13-tile photo (s)", 1.5, lower_is_better=True),
     "images": Row("Images/s, 8 clients, 5 tiles, 64 tokens out", 1.5),
     "streams": Row("Tokens/s, 16 streams", 1.3),
-    "sampled": Row("The same at temperature 1, top-p 0.95", 1.3),
+    "sampled": Row("Tokens/s, 16 streams, temperature 1, top-p 0.95", 1.3),
     "one-stream": Row("Tokens/s, one stream after that photo", 1),
     "second-question": Row("Second question, first token (times sooner than the first)", 20),
 }

@@ -123,7 +123,7 @@ def _adjust(logits: Tensor, rows: Sequence[Row], transfers: Transfers) -> None:
 
 def _draw(row: Row) -> Draw:
     sampling = row.sampling
-    if sampling.temperature < _GREEDY_BELOW:
+    if sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1:
         return Draw(row.allowed)
     gain = max(1 / sampling.temperature, 1e-30)  # the floor keeps -inf from being multiplied by 0
     # No generator's state, so batching, preemption and failover cannot disturb the chances.

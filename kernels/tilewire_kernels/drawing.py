@@ -17,7 +17,10 @@ _GROUP = 256  # a draw picks a group of tokens, then one of them: one long runni
 
 @dataclass(slots=True)
 class Draw:
-    """How one row's token is chosen, in the fields' order. Tokens that tie at a cut all stay."""
+    """How one row's token is chosen, in the fields' order.
+
+    Tokens that tie at a cut all stay, unless one token reaches `top_p`: then it is the greedy one.
+    """
 
     allowed: NDArray[np.uint8] | None = None  # a bit for each token, lowest first; may be short
     gain: float = 0  # 1 / temperature, or 0 for the first of the likeliest tokens
@@ -34,10 +37,11 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw], transfers: Transfers) -> 
     if not (by_chance := {index: draw for index, draw in enumerate(draws) if draw.gain}):
         return tokens
     which, own = transfers.upload(list(by_chance)), by_chance.values()
-    scores = logits[which].sub_(logits.gather(1, tokens[:, None])[which])
+    scores, likeliest = logits[which], tokens[which][:, None]
+    scores.sub_(scores.gather(1, likeliest))
     _keep_top_k(scores, [draw.top_k for draw in own], transfers)
     weights = scores.mul_(transfers.upload([[draw.gain] for draw in own], np.float32)).exp_()
-    _keep_top_p(weights, [draw.top_p for draw in own], transfers)
+    _keep_top_p(weights, likeliest, [draw.top_p for draw in own], transfers)
 
     chances = transfers.upload([[d.group_chance, d.member_chance] for d in own], np.float64)
     padded = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _GROUP))
@@ -68,7 +72,9 @@ def _keep_top_k(scores: Tensor, counts: Sequence[int], transfers: Transfers) -> 
         scores.masked_fill_((scores < least) & (ranks > 0), -math.inf)
 
 
-def _keep_top_p(weights: Tensor, shares: Sequence[float], transfers: Transfers) -> None:
+def _keep_top_p(
+    weights: Tensor, likeliest: Tensor, shares: Sequence[float], transfers: Transfers
+) -> None:
     if not (limited := {index: share for index, share in enumerate(shares) if share < 1}):
         return
     which = transfers.upload(list(limited))
@@ -76,7 +82,8 @@ def _keep_top_p(weights: Tensor, shares: Sequence[float], transfers: Transfers) 
     mass = own.sum(1, keepdim=True) * transfers.upload([*limited.values()], np.float32)[:, None]
     heaviest = _heaviest(own, mass)
     last = (heaviest.cumsum(1)[:, :-1] < mass).sum(1, keepdim=True)
-    weights.index_copy_(0, which, own.masked_fill_(own < heaviest.gather(1, last), 0))
+    own.masked_fill_(own < heaviest.gather(1, last).masked_fill_(last == 0, math.inf), 0)
+    weights.index_copy_(0, which, own.scatter_(1, likeliest[which], 1))
 
 
 def _heaviest(weights: Tensor, mass: Tensor) -> Tensor:

@@ -122,6 +122,21 @@ def test_extreme_settings_pick_the_likeliest_token(kernels, options):
     assert {draw(kernels, [1.0, 30.0, 2.0], seed=seed, **options) for seed in range(20)} == {1}
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": 1},
+        {"top_p": 0.2},
+        {"top_p": 1e-300, "top_k": 5},
+        {"top_p": 1e-9, "temperature": 1e9},
+    ],
+)
+def test_a_cut_that_asks_for_one_token_is_greedy_even_at_a_tie(kernels, options):
+    logits = torch.zeros(700).index_fill_(0, torch.tensor([300, 301, 699]), 20)
+    rows = [row(temperature=0), *(row(seed=seed, **options) for seed in range(30))]
+    assert set(draws(kernels, logits, rows)) == {300}
+
+
 def test_draws_are_fair_across_the_groups_that_they_are_made_in(kernels):
     logits = torch.full([700], -torch.inf).index_fill_(0, torch.tensor([3, 255, 256, 699]), 0.0)
     logits = logits.clamp(min=-1e4)

@@ -81,7 +81,7 @@ def test_tokens_that_tie_at_the_cut_all_stay_and_none_below_it(kernels, cut):
 
 
 @pytest.mark.parametrize("gain", [1e-30, 1, 1e5])
-@pytest.mark.parametrize("cut", [{}, {"top_k": 50}, {"top_p": 1 - 1e-7}, {"top_p": 1e-300}])
+@pytest.mark.parametrize("cut", [{}, {"top_k": 50}, {"top_p": 1 - 1e-7}])
 def test_the_most_extreme_chances_draw_only_allowed_tokens(kernels, gain, cut):
     allowed = bits([token in (300, 301, 600) for token in range(1000)])
     draws = [

@@ -140,7 +140,8 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "attention_backend": (
         click.Choice(["auto", "flash-attn", "triton", "reference"], case_sensitive=False),
         "auto",
-        "On a GPU, auto is flash-attn where it is installed and fits, otherwise triton.",
+        "On a GPU, auto is flash-attn where it is installed and fits, otherwise triton. "
+        "On a CPU, it is the native kernels.",
     ),
     "disable_kernel": (
         click.Choice(KERNELS),

@@ -259,9 +259,13 @@ class SamplingParams(_message.Message):
     temperature: _builtins.float
     """0 is greedy. Default 1."""
     top_k: _builtins.int
-    """Keeps the k likeliest tokens. 0 or -1, the default, keeps all."""
+    """Keeps the k likeliest tokens, and any that tie with the last. 1 is greedy, even at a tie.
+    0 or -1, the default, keeps all.
+    """
     top_p: _builtins.float
-    """Keeps the fewest likeliest tokens whose probabilities reach this, in (0, 1]. Default 1."""
+    """Keeps the fewest likeliest tokens whose probabilities reach this, in (0, 1]. Default 1.
+    Ties are treated as for top_k.
+    """
     repetition_penalty: _builtins.float
     """Scales down the logits of tokens in the prompt or the answer. In [0.01, 100]; default 1."""
     presence_penalty: _builtins.float

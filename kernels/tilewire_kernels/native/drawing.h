@@ -73,9 +73,10 @@ class Candidates {
     }
   }
 
-  // The highest cut that leaves `share` of the weight or more, and at least one token.
-  float cut_by_weight(double share) {
-    const double needed = std::max(share * sum_from<false>(FLT_MIN), 1.);
+  double weight() { return sum_from<false>(FLT_MIN); }
+
+  // The highest cut that leaves the `needed` weight or more.
+  float cut_by_weight(double needed) {
     return highest_cut(FLT_MIN_BITS, [&](float cut) { return sum_from<false>(cut) >= needed; });
   }
 
@@ -158,5 +159,7 @@ static Index draw_token(const float* logits, Index size, const Draw& draw) {
   if (!draw.gain || std::isinf(best)) return likeliest;
   const bool has_top_k = 0 < draw.top_k && draw.top_k < size;
   row.weigh(has_top_k ? row.cut_by_count(draw.top_k) : -INFINITY, best, draw.gain);
-  return row.pick(draw.top_p < 1 ? row.cut_by_weight(draw.top_p) : FLT_MIN, draw);
+  if (draw.top_p >= 1) return row.pick(FLT_MIN, draw);
+  const double needed = draw.top_p * row.weight();
+  return needed <= 1 ? likeliest : row.pick(row.cut_by_weight(needed), draw);
 }

@@ -172,7 +172,10 @@ class NativeKernels(OneDnnKernels):
         return self._attend(qkv, cache, _batch(batch, None, causal=False), None)
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        structs = (DrawStruct * len(draws))(*map(_draw, draws))
+        structs = (DrawStruct * len(draws))()  # zeros are greedy, which spares those rows a copy
+        for row, draw in enumerate(draws):
+            if draw.gain or draw.allowed is not None:
+                structs[row] = _draw(draw)
         tokens = torch.empty(len(draws), dtype=torch.int64)
         self._library.draw(structs, logits.data_ptr(), tokens.data_ptr(), *logits.shape)
         return tokens

@@ -14,8 +14,11 @@ from tilewire.bench.table import figure, markdown
 from tilewire.bench.trace import BenchError, Trace
 
 _PROMPT_TOLERANCE = 8  # tokens that templates may differ by; one tile has 64
-# Some servers have a top_k and a min_p by default, which would leave them far fewer tokens.
-_SAMPLING = {"temperature": 1, "top_p": 0.95, "top_k": 0, "min_p": 0}
+_STREAM_FIELDS: dict[str, dict[str, float]] = {
+    "streams": {},
+    # Some servers have a top_k and a min_p by default, which would leave them far fewer tokens.
+    "sampled": {"temperature": 1, "top_p": 0.95, "top_k": 0, "min_p": 0},
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Contest:
         self._prompt_tokens: dict[str, int] = {}
 
     def warm_up(self, engine: Engine) -> None:
-        if self.values.keys() - {"streams", "sampled"}:
+        if self.values.keys() - _STREAM_FIELDS.keys():
             engine.ask(questions(1, PANORAMA, 2))
         engine.ask(questions(16, None, 4), 16)
 
@@ -57,8 +60,7 @@ class Contest:
         cases: list[tuple[set[str], Callable[[Engine, set[str]], dict[str, float]]]] = [
             ({"first-token", "one-stream", "second-question"}, self._photo),
             ({"images"}, self._images),
-            ({"streams"}, self._streams),
-            ({"sampled"}, self._sampled),
+            *(({row}, self._streams) for row in _STREAM_FIELDS),
         ]
         for rows, case in cases:
             for engine in self._engines:
@@ -125,13 +127,10 @@ class Contest:
         traces = self._same_work("images", engine.ask(questions(8, PANORAMA), 8))
         return {"images": Summary.of("", traces, Goal()).images_per_second}
 
-    def _streams(self, engine: Engine, _rows: set[str]) -> dict[str, float]:
-        traces = self._same_work("streams", engine.ask(questions(16, None), 16))
-        return {"streams": Summary.of("", traces, Goal()).tokens_per_second}
-
-    def _sampled(self, engine: Engine, _rows: set[str]) -> dict[str, float]:
-        traces = self._same_work("streams", engine.ask(questions(16, None), 16, **_SAMPLING))
-        return {"sampled": Summary.of("", traces, Goal()).tokens_per_second}
+    def _streams(self, engine: Engine, rows: set[str]) -> dict[str, float]:
+        (row,) = rows
+        traces = engine.ask(questions(16, None), 16, **_STREAM_FIELDS[row])
+        return {row: Summary.of("", self._same_work("streams", traces), Goal()).tokens_per_second}
 
     def _same_work(self, case: str, traces: list[Trace]) -> list[Trace]:
         """The length of its prompt shows whether an engine cut the same tiles as the first."""

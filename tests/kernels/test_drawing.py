@@ -91,6 +91,11 @@ def test_the_most_extreme_chances_draw_only_allowed_tokens(kernels, gain, cut):
     assert drawn(kernels, torch.zeros(1000), draws) == [300, 600]
 
 
+def test_top_k_holds_where_the_temperature_makes_all_weights_equal(kernels):
+    draws = [Draw(gain=1e-30, top_k=2, member_chance=chance) for chance in (LEAST, 1)]
+    assert drawn(kernels, [1.0, 30.0, 3.0, 2.0], draws) == [1, 2]
+
+
 def test_greedy_takes_the_first_of_the_likeliest(kernels):
     logits = torch.full([1000], -9.0).index_fill_(0, torch.tensor([270, 271, 999]), -2)
     assert drawn(kernels, logits, [Draw(), Draw(bits([1] * 270))]) == [270, 0]

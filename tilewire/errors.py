@@ -53,12 +53,13 @@ class RequestError(Exception):
     def __init__(self, reason: Reason, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.reason = reason
-        self.param = param  # the field at fault; only the HTTP door reports it
+        self.param = param  # the request's field at fault
         self.code = _CODES.get(reason, StatusCode.INTERNAL)
         self.retry_after: int | None = None  # seconds; the gateway sets it as the error leaves
 
     def about_image(self, index: int) -> "RequestError":
-        return RequestError(self.reason, f"image {index + 1}: {self}", self.param)
+        param = "messages" if self.code is StatusCode.INVALID_ARGUMENT else None
+        return RequestError(self.reason, f"image {index + 1}: {self}", param)
 
 
 class PeerLostError(RequestError):

@@ -88,6 +88,7 @@ class Sampling:
             raise RequestError(
                 Reason.INVALID_REQUEST,
                 "stop_token_ids holds every token, so min_tokens cannot be met; drop one of them",
+                "stop_token_ids",
             )
 
 
@@ -98,4 +99,6 @@ def _check_form(form: StructuredOutputs) -> None:
         problem = "is empty; give a JSON schema, json_object, a regex or some choices"
     else:
         return
-    raise RequestError(Reason.INVALID_REQUEST, f"the structured output's form {problem}")
+    raise RequestError(
+        Reason.INVALID_REQUEST, f"the structured output's form {problem}", "structured_outputs"
+    )

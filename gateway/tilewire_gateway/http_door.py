@@ -86,9 +86,10 @@ class _Routes:
             async with self._entrance.visit(_authorization(http), size) as visit:
                 chat = await asyncio.to_thread(read_chat_request, await _read_body(http, visit))
                 reply = Reply(chat, self._gateway.model_name)
-                if not chat.stream:
-                    return await self._whole(http, chat, reply, visit)
-                await self._stream(chat, reply, visit, events)
+                with chat.naming_fields_as_sent():
+                    if not chat.stream:
+                        return await self._whole(http, chat, reply, visit)
+                    await self._stream(chat, reply, visit, events)
         except RequestError as error:
             if not events.response.prepared:
                 raise

@@ -18,7 +18,7 @@ _NEUTRAL = {
 }
 
 
-def read_form(body: Fields) -> StructuredOutputs | None:
+def read_form(body: Fields) -> _Named | None:
     forms = [*_response_format(body), *_structured_outputs(body), *_by_kind(body, "guided_")]
     if len(forms) > 1:
         names = [name for name, _ in forms]
@@ -27,7 +27,7 @@ def read_form(body: Fields) -> StructuredOutputs | None:
             f"{' and '.join(names)} each give the answer a form; keep one",
             names[-1],
         )
-    return forms[0][1] if forms else None
+    return forms[0] if forms else None
 
 
 def _response_format(body: Fields) -> Iterator[_Named]:

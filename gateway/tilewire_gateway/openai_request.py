@@ -1,7 +1,9 @@
 """Reads an OpenAI chat completion request into the public proto."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilewire.errors import Reason, RequestError, quoted
@@ -66,6 +68,15 @@ class ChatRequest:
     request: api.GenerateRequest
     stream: bool
     include_usage: bool
+    sent_as: Mapping[str, str] = field(default_factory=dict)  # by the proto's name for the field
+
+    @contextmanager
+    def naming_fields_as_sent(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            error.param = error.param and self.sent_as.get(error.param, error.param)
+            raise
 
 
 def read_chat_request(content: bytes) -> ChatRequest:
@@ -81,22 +92,27 @@ def read_chat_request(content: bytes) -> ChatRequest:
     body.move(request, "model", str)
     body.move(request, "cache_salt", str)
     body.move(request, "return_token_ids", bool)
-    _read_sampling(body, request.sampling)
+    sent_as = _read_sampling(body, request.sampling)
 
     processor = body.nested("mm_processor_kwargs")
     processor.move(request, "max_dynamic_patch", int)
+    sent_as["max_dynamic_patch"] = f"{processor.path}max_dynamic_patch"
     processor.refuse_the_rest()
     stream = bool(body.take("stream", bool))
     include_usage = bool(body.nested("stream_options").take("include_usage", bool))
     body.refuse_the_rest(_IGNORED, _NEUTRAL)
-    return ChatRequest(request, stream, include_usage)
+    return ChatRequest(request, stream, include_usage, sent_as)
 
 
-def _read_sampling(body: Fields, sampling: api.SamplingParams) -> None:
+def _read_sampling(body: Fields, sampling: api.SamplingParams) -> dict[str, str]:
+    """Returns the JSON fields that were sent, where the proto's have other names."""
+    sent_as = {}
     for name, kind in _SAMPLING_FIELDS.items():
         body.move(sampling, name, kind)
     for alias, name in _ALIASES.items():
-        body.store(sampling, name, body.take(alias, int), alias)
+        if (count := body.take(alias, int)) is not None:
+            body.store(sampling, name, count, alias)
+            sent_as[name] = alias
     stop = body.take("stop", (str, list)) or []
     body.store(sampling, "stop", [stop] if isinstance(stop, str) else stop)
 
@@ -118,8 +134,10 @@ def _read_sampling(body: Fields, sampling: api.SamplingParams) -> None:
             "logit_bias", f"is {quoted(biases)}; its keys must be token ids"
         ) from None
     body.store(sampling, "logit_bias", by_id)
-    if (form := read_form(body)) is not None:
+    if named_form := read_form(body):
+        sent_as["structured_outputs"], form = named_form
         sampling.structured_outputs.CopyFrom(form)
+    return sent_as
 
 
 def _read_message(fields: Fields, message: api.Message) -> None:

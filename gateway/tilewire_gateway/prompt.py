@@ -64,6 +64,7 @@ class PromptBuilder:
                 Reason.CONTEXT_LENGTH_EXCEEDED,
                 f"the prompt needs at least {least:,} tokens but the limit is {limit:,}; "
                 "shorten it or send fewer images",
+                "messages",
             )
         images = [
             self._plan(index, file.data, file.max_dynamic_patch or max_dynamic_patch)
@@ -100,6 +101,7 @@ class PromptBuilder:
                 Reason.INVALID_REQUEST,
                 f"the model's chat template placed {len(after_images)} of {len(images)} images; "
                 "put images in user messages",
+                "messages",
             )
         ids: list[int] = []
         spans = []
@@ -155,6 +157,7 @@ class PromptBuilder:
             Reason.CONTEXT_LENGTH_EXCEEDED,
             f"the prompt needs {needed:,} tokens{share} and the answer at least 1, but the limit "
             f"is {limit:,}; {remedy}{self.or_raise(limit)}",
+            "messages",
         )
 
     def _budget_that_fits(self, prompt: Prompt, rows: int) -> str:

@@ -48,7 +48,9 @@ class Template:
             )
         except jinja2.TemplateError as error:
             raise RequestError(
-                Reason.INVALID_REQUEST, f"the model's chat template refuses the messages ({error})"
+                Reason.INVALID_REQUEST,
+                f"the model's chat template refuses the messages ({error})",
+                "messages",
             ) from error
         return str(rendered[0][0])
 
@@ -87,14 +89,19 @@ def _shipped(folder: Path) -> list[str]:
 
 def _check(messages: Sequence[Message]) -> None:
     if not messages:
-        raise RequestError(Reason.INVALID_REQUEST, "messages is empty; send at least one")
+        raise RequestError(
+            Reason.INVALID_REQUEST, "messages is empty; send at least one", "messages"
+        )
     for index, message in enumerate(messages):
         if message.role not in _ROLES:
             raise RequestError(
-                Reason.INVALID_REQUEST, f"messages[{index}] needs a role: system, user or assistant"
+                Reason.INVALID_REQUEST,
+                f"messages[{index}] needs a role: system, user or assistant",
+                "messages",
             )
         if not message.parts or not all(part.WhichOneof("content") for part in message.parts):
             raise RequestError(
                 Reason.INVALID_REQUEST,
                 f"messages[{index}] is empty or has an empty part; give text or an image",
+                "messages",
             )

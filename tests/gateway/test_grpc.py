@@ -123,6 +123,15 @@ def test_a_prompt_over_the_limit_is_refused_before_any_encoding(service):
     assert service.state("encoder").encoded_tiles == before
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("top_p", 2), ("structured_outputs", api.StructuredOutputs(regex="("))]
+)
+def test_a_trailer_names_the_field_whichever_tier_refuses_it(service, name, value):
+    with pytest.raises(grpc.RpcError) as caught:
+        service.stub.Generate(request(ask("Hi"), ignore_eos=False, **{name: value}), DEADLINE)
+    assert dict(caught.value.trailing_metadata())["tilewire-param"] == name
+
+
 def test_a_long_bad_value_still_fits_in_the_status(service):
     with pytest.raises(grpc.RpcError) as caught:
         service.stub.Generate(api.GenerateRequest(model="猫\n" * 100_000))

@@ -272,13 +272,18 @@ def test_models_and_health(client, service):
         ({"messages": user(*[image_part(b"")] * 65)}, 400, "65 images, over the limit of 64"),
         ({"extra_body": {"guided_json": {"type": "nonsense"}}}, 400, "nonsense"),
         ({"extra_body": {"guided_regex": "("}}, 400, "regex"),
+        ({"messages": user({"type": "text", "text": "a b " * 1500})}, 400, "the prompt needs"),
+        ({"messages": user({"type": "text", "text": "a b " * 50_000})}, 400, "needs at least"),
     ],
 )
-def test_bad_input_gets_its_status_and_its_cause(client, options, status, message, stream):
+def test_bad_input_gets_its_status_its_cause_and_a_field_that_was_sent(
+    client, options, status, message, stream
+):
     with pytest.raises(openai.APIStatusError) as caught:
         chat(client, stream=stream, **options)
     assert caught.value.status_code == status
     assert pytest.RaisesExc(match=message).matches(Exception(caught.value.body["message"]))
+    assert re.match(r"\w+", caught.value.param)[0] in options.get("extra_body", options)
 
 
 @pytest.mark.parametrize(
@@ -293,7 +298,21 @@ def test_bad_input_gets_its_status_and_its_cause(client, options, status, messag
         ({"logit_bias": {"1": "x"}}, "logit_bias", "invalid_request"),
         ({"logit_bias": {"9999": 1}}, "logit_bias", "invalid_request"),
         ({"max_completion_tokens": 2**40}, "max_completion_tokens", "invalid_request"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens", "invalid_request"),
+        ({"max_completion_tokens": 2000}, "max_completion_tokens", "context_length_exceeded"),
         ({"response_format": {"type": "xml"}}, "response_format.type", "invalid_request"),
+        ({"guided_choice": []}, "guided_choice", "invalid_request"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex", "invalid_request"),
+        (
+            {"response_format": {"type": "regex_schema", "regex_schema": "("}},
+            "response_format",
+            "invalid_request",
+        ),
+        (
+            {"guided_regex": "a", "stop_token_ids": list(range(300))},
+            "guided_regex",
+            "invalid_request",
+        ),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "invalid_request"),
         ({"guided_regex": "a", "stop": "a"}, "stop", "invalid_request"),
         ({"guided_regex": "a", "min_tokens": 1}, "min_tokens", "invalid_request"),

@@ -20,6 +20,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 # The message travels twice in trailers, once percent-encoded, and peers drop those over 8 KiB.
 _MAX_MESSAGE_BYTES = 1500
 REASON_TRAILER = "tilewire-reason"
+_PARAM_TRAILER = "tilewire-param"
 
 # What gRPC itself reports when a connection breaks or a server stops in mid-call.
 _LOST = {
@@ -59,17 +60,19 @@ async def errors_as_status(context: Context, tier: str) -> AsyncIterator[None]:
             message = str(error).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
             trailers = standard.rich_trailers(error, message) if standard else []
             trailers += [(REASON_TRAILER, error.reason.name), (tracing.ID_HEADER, own_id)]
+            if error.param:
+                trailers.append((_PARAM_TRAILER, error.param))
             if error.retry_after:
                 trailers.append(("retry-after", str(error.retry_after)))
             await context.abort(error.code, message, tuple(trailers))
 
 
 def error_from(failure: grpc.RpcError, peer: str) -> RequestError:
-    trailers: Any = failure.trailing_metadata() or ()
-    if reason := dict(iter(trailers)).get(REASON_TRAILER):
-        return RequestError(
-            Reason.__members__.get(reason, Reason.INTERNAL), failure.details() or ""
-        )
+    metadata: Any = failure.trailing_metadata() or ()
+    trailers = dict(iter(metadata))
+    if name := trailers.get(REASON_TRAILER):
+        reason = Reason.__members__.get(name, Reason.INTERNAL)
+        return RequestError(reason, failure.details() or "", trailers.get(_PARAM_TRAILER))
     message = f"the {peer} did not answer ({failure.details()}); try again"
     if failure.code() in _LOST:
         return PeerLostError(message)

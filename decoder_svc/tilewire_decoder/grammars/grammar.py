@@ -38,6 +38,7 @@ def unusable(problem: str) -> RequestError:
     return RequestError(
         Reason.INVALID_REQUEST,
         f"the structured output's form cannot be used: {problem}; correct or simplify it",
+        "structured_outputs",
     )
 
 

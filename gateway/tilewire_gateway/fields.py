@@ -60,17 +60,24 @@ class Fields:
         self.store(target, name, self.take(name, kind, required))
 
     def refuse_the_rest(
-        self, ignored: Collection[str] = (), neutral: Mapping[str, list[Any]] | None = None
+        self,
+        ignored: Collection[str] = (),
+        neutral: Mapping[str, list[Any]] | None = None,
+        right_names: Mapping[str, str] | None = None,
     ) -> None:
         """Ignoring a field would give another answer than the one asked for, in silence."""
         for name, value in self._fields.items():
-            if name not in ignored and value not in [[], {}, *(neutral or {}).get(name, [])]:
-                raise RequestError(
-                    Reason.UNSUPPORTED,
-                    f"{quoted(self.path + name)} is not supported with the value {quoted(value)}; "
-                    "leave it out",
-                    (self.path + name)[:200],
-                )
+            allowed = (neutral or {}).get(name, [])
+            if name in ignored or value in [[], {}, *allowed]:
+                continue
+            condition = f" with the value {quoted(value)}" if allowed else ""
+            right_name = (right_names or {}).get(name)
+            remedy = f"send it as {right_name}" if right_name else "leave it out"
+            raise RequestError(
+                Reason.UNSUPPORTED,
+                f"{quoted(self.path + name)} is not supported{condition}; {remedy}",
+                (self.path + name)[:200],
+            )
 
 
 def _why(error: Exception) -> str:

@@ -108,8 +108,9 @@ def read_data_url(url: str) -> bytes:
         raise RequestError(
             Reason.INVALID_IMAGE, "a data URL must have the form data:image/jpeg;base64,..."
         )
+    digits = "".join(unquote(payload).split()).rstrip("=")
     try:
-        # This takes either alphabet, and skips line breaks and surplus padding.
-        return base64.urlsafe_b64decode(unquote(payload) + "==")
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
     except ValueError as error:
-        raise RequestError(Reason.INVALID_IMAGE, f"it is not valid base64 ({error})") from None
+        message = f"it is not valid base64 ({error}); put only the encoded file after the comma"
+        raise RequestError(Reason.INVALID_IMAGE, message) from None

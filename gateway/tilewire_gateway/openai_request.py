@@ -1,6 +1,7 @@
 """Reads an OpenAI chat completion request into the public proto."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,6 +30,10 @@ _SAMPLING_FIELDS: dict[str, Any] = {
     "stop_token_ids": list,
 }
 _ALIASES = {"max_completion_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
+# The fields whose refusals quote none of a user's text, so that each such word in them is a name.
+_COUNTS = ("max_tokens", "min_tokens", "max_dynamic_patch")
+_TILE_BUDGET = "mm_processor_kwargs.max_dynamic_patch"
+_MISTAKEN_NAMES = {"max_new_tokens": "max_tokens", "max_dynamic_patch": _TILE_BUDGET}
 # Fields that change no answer, and unsupported ones at the value that turns them off.
 _IGNORED = {
     "user",
@@ -75,8 +80,13 @@ class ChatRequest:
         try:
             yield
         except RequestError as error:
-            error.param = error.param and self.sent_as.get(error.param, error.param)
+            if error.param in _COUNTS:
+                error.args = (re.sub("|".join(_COUNTS), lambda m: self._name(m[0]), str(error)),)
+            error.param = error.param and self._name(error.param)
             raise
+
+    def _name(self, in_proto: str) -> str:
+        return self.sent_as.get(in_proto, in_proto)
 
 
 def read_chat_request(content: bytes) -> ChatRequest:
@@ -92,15 +102,14 @@ def read_chat_request(content: bytes) -> ChatRequest:
     body.move(request, "model", str)
     body.move(request, "cache_salt", str)
     body.move(request, "return_token_ids", bool)
-    sent_as = _read_sampling(body, request.sampling)
+    sent_as = _read_sampling(body, request.sampling) | {"max_dynamic_patch": _TILE_BUDGET}
 
     processor = body.nested("mm_processor_kwargs")
     processor.move(request, "max_dynamic_patch", int)
-    sent_as["max_dynamic_patch"] = f"{processor.path}max_dynamic_patch"
     processor.refuse_the_rest()
     stream = bool(body.take("stream", bool))
     include_usage = bool(body.nested("stream_options").take("include_usage", bool))
-    body.refuse_the_rest(_IGNORED, _NEUTRAL)
+    body.refuse_the_rest(_IGNORED, _NEUTRAL, _MISTAKEN_NAMES)
     return ChatRequest(request, stream, include_usage, sent_as)
 
 
@@ -148,7 +157,8 @@ def _read_message(fields: Fields, message: api.Message) -> None:
     content = fields.take("content", (str, list), required=role != "assistant")
     fields.refuse_the_rest(_IGNORED_IN_MESSAGES)
     if not isinstance(content, list):
-        content = [{"type": "text", "text": content or ""}]
+        fields.store(message.parts.add(), "text", content or "", "content")
+        return
     for index, part in enumerate(content):
         _read_part(Fields(part, f"{fields.path}content[{index}]"), message.parts.add())
 

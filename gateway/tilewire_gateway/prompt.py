@@ -92,6 +92,7 @@ class PromptBuilder:
                 Reason.REQUEST_TOO_LARGE,
                 f"the images would decode to {needed:,} bytes, over the limit of "
                 f"{self._max_decoded_bytes:,}; scale them down or raise --max-decoded-bytes",
+                "messages",
             )
 
     def _assemble(self, rendered: str, images: list[PlannedImage]) -> Prompt:

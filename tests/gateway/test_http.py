@@ -238,6 +238,11 @@ def test_models_and_health(client, service):
         assert response.status == 200
 
 
+def _as_repr(data):
+    """What an f-string makes of base64 that was not decoded: b'...'."""
+    return repr(base64.b64encode(data)).encode()
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("options", "status", "message"),
@@ -259,9 +264,30 @@ def test_models_and_health(client, service):
         ({"stop": [""]}, 400, "stop takes"),
         ({"stop": [1]}, 400, "wrong type"),
         ({"extra_body": {"min_tokens": 33}}, 400, "min_tokens is 33"),
-        ({"extra_body": {"min_new_tokens": 33, "session_id": -1}}, 400, "min_tokens is 33"),
+        ({"extra_body": {"min_new_tokens": 33, "session_id": -1}}, 400, "min_new_tokens is 33"),
+        ({"max_completion_tokens": 0}, 400, "^max_completion_tokens is 0"),
+        ({"max_completion_tokens": 2000}, 400, "lower max_completion_tokens to"),
+        (
+            {"extra_body": {"min_tokens": 5, "max_completion_tokens": 4}},
+            400,
+            r"^min_tokens is 5; it must be from 0 to max_completion_tokens \(4\)",
+        ),
+        (
+            {"extra_body": {"guided_regex": "(max_tokens", "max_completion_tokens": 4}},
+            400,
+            r"\(max_tokens",
+        ),
+        ({"extra_body": {"max_new_tokens": 4}}, 400, "not supported; send it as max_tokens$"),
+        ({"extra_body": {"max_dynamic_patch": 4}}, 400, "as mm_processor_kwargs.max_dynamic_patch"),
+        ({"extra_body": {"temprature": 1}}, 400, "^'temprature' is not supported; leave it out"),
+        ({"extra_body": {"echo": True}}, 400, "^'echo' is not supported with the value True"),
+        ({"messages": user(image_part(CAT, _as_repr))}, 400, "url: it is not valid base64"),
         ({"extra_body": {"stop_token_ids": [9999]}}, 400, "stop_token_ids has 9999"),
-        ({"extra_body": {"mm_processor_kwargs": {"max_dynamic_patch": 0}}}, 400, "patch is 0"),
+        (
+            {"extra_body": {"mm_processor_kwargs": {"max_dynamic_patch": 0}}},
+            400,
+            "^mm_processor_kwargs.max_dynamic_patch is 0",
+        ),
         ({"tools": [{"type": "function"}]}, 400, "'tools' is not supported"),
         (
             {"messages": user({"type": "image_url", "image_url": "file:///a"})},
@@ -325,6 +351,13 @@ def test_an_error_names_its_field(client, fields, param, code):
     with pytest.raises(openai.BadRequestError) as caught:
         chat(client, extra_body=fields)
     assert (caught.value.param, caught.value.code) == (param, code)
+
+
+def test_a_fault_in_plain_content_names_no_part(service):
+    body = b'{"messages": [{"role": "user", "content": "cut in an emoji \\ud83d"}]}'
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        urllib.request.urlopen(f"{service.url}/v1/chat/completions", body)
+    assert json.load(caught.value)["error"]["param"] == "messages[0].content"
 
 
 @pytest.mark.parametrize(

@@ -247,17 +247,26 @@ def test_too_many_images_are_refused_before_any_is_fetched(gateway, site):
 
 
 @pytest.mark.parametrize(
-    ("images", "message"),
+    ("images", "message", "param"),
     [
-        ([bytes(LIMIT)], "over the limit of 300,000; .* --max-request-bytes"),
-        ([saved(Image.new("1", (1001, 1000)))], "image 1: 1,001 x 1,000 .* --max-image-pixels"),
-        ([saved(Image.new("1", (1000, 1000)))] * 2, "8,000,000 bytes, .* --max-decoded-bytes"),
+        ([bytes(LIMIT)], "over the limit of 300,000; .* --max-request-bytes", None),
+        (
+            [saved(Image.new("1", (1001, 1000)))],
+            "image 1: 1,001 x 1,000 .* --max-image-pixels",
+            "messages",
+        ),
+        (
+            [saved(Image.new("1", (1000, 1000)))] * 2,
+            "8,000,000 bytes, .* --max-decoded-bytes",
+            "messages",
+        ),
     ],
     ids=["bytes", "pixels", "decoded"],
 )
-def test_each_limit_names_its_flag(gateway, images, message):
-    with pytest.raises(RequestError, match=message):
+def test_each_limit_names_its_flag(gateway, images, message, param):
+    with pytest.raises(RequestError, match=message) as caught:
         gateway.generate(ask(*images))
+    assert caught.value.param == param
 
 
 def test_grpc_stops_a_far_larger_message_unread(gateway):

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import string
 import time
 from collections.abc import Callable
 from urllib.parse import unquote
@@ -12,6 +13,8 @@ from tilewire.v1.inference_pb2 import GenerateRequest, Image
 from tilewire_gateway.checks import check_tile_budget
 from tilewire_gateway.fetching import Fetcher
 from tilewire_gateway.local_files import LocalFiles
+
+_TO_PLAIN_BASE64 = str.maketrans("-_", "+/", string.whitespace)
 
 
 class _Allowance:
@@ -108,9 +111,9 @@ def read_data_url(url: str) -> bytes:
         raise RequestError(
             Reason.INVALID_IMAGE, "a data URL must have the form data:image/jpeg;base64,..."
         )
-    digits = "".join(unquote(payload).split()).rstrip("=")
+    digits = unquote(payload).translate(_TO_PLAIN_BASE64).rstrip("=")
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError as error:
         message = f"it is not valid base64 ({error}); put only the encoded file after the comma"
         raise RequestError(Reason.INVALID_IMAGE, message) from None

@@ -7,6 +7,7 @@ import http.client
 import json
 import os
 import threading
+import tracemalloc
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote
@@ -33,6 +34,7 @@ from tilewire.internal.v1.encoder_pb2 import StageRequest
 from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
 from tilewire.serving.rpc import MAX_REQUEST_BYTES
 from tilewire_gateway.local_files import LocalFiles
+from tilewire_gateway.media import read_data_url
 
 LIMIT = 300_000  # room for two rockets
 
@@ -267,6 +269,18 @@ def test_each_limit_names_its_flag(gateway, images, message, param):
     with pytest.raises(RequestError, match=message) as caught:
         gateway.generate(ask(*images))
     assert caught.value.param == param
+
+
+def test_spaces_in_a_data_url_do_not_multiply_its_memory():
+    url = "data:;base64," + "ab " * 100_000
+    tracemalloc.start()
+    try:
+        data = read_data_url(url)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert data == base64.b64decode("ab" * 100_000)
+    assert peak < 5 * len(url)
 
 
 def test_grpc_stops_a_far_larger_message_unread(gateway):

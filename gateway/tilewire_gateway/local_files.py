@@ -11,6 +11,8 @@ from urllib.parse import unquote
 
 from tilewire.errors import Reason, RequestError, quoted
 
+_MAX_URL_LENGTH = 16_384  # room for the longest path with every byte escaped
+
 
 class LocalFiles:
     def __init__(self, root: Path | None) -> None:
@@ -19,6 +21,12 @@ class LocalFiles:
         self._threads = ThreadPoolExecutor(thread_name_prefix="files")
 
     async def read(self, url: str, spend: Callable[[int], None], seconds: float) -> bytes:
+        if len(url) > _MAX_URL_LENGTH:
+            raise RequestError(
+                Reason.INVALID_IMAGE,
+                f"its URL has {len(url):,} characters, too long for a path; "
+                "base64 needs data:image/jpeg;base64, before it",
+            )
         if url[:7].lower() == "file://":
             url = unquote(url[7:].removeprefix("localhost"))
         if not url.startswith("/"):

@@ -5,7 +5,6 @@ import base64
 import string
 import time
 from collections.abc import Callable
-from urllib.parse import unquote
 
 from tilewire.errors import Reason, RequestError
 from tilewire.settings import GatewaySettings
@@ -15,6 +14,8 @@ from tilewire_gateway.fetching import Fetcher
 from tilewire_gateway.local_files import LocalFiles
 
 _TO_PLAIN_BASE64 = str.maketrans("-_", "+/", string.whitespace)
+# All that quoting makes of base64. urllib's `unquote` can take 50 times a text's size in memory.
+_ESCAPES = {f"%{ord(c):02{case}}": c for c in "+/=" + string.whitespace for case in "Xx"}
 
 
 class _Allowance:
@@ -111,7 +112,10 @@ def read_data_url(url: str) -> bytes:
         raise RequestError(
             Reason.INVALID_IMAGE, "a data URL must have the form data:image/jpeg;base64,..."
         )
-    digits = unquote(payload).translate(_TO_PLAIN_BASE64).rstrip("=")
+    if "%" in payload:
+        for escape, character in _ESCAPES.items():
+            payload = payload.replace(escape, character)
+    digits = payload.translate(_TO_PLAIN_BASE64).rstrip("=")
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError as error:

@@ -10,7 +10,7 @@ import threading
 import tracemalloc
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import grpc
 import openai
@@ -153,6 +153,7 @@ def test_every_kind_of_url_gives_the_answer_for_its_bytes(gateway, site, folder,
         (folder / "a rocket.jpg").as_uri(),
         str(folder / "a rocket.jpg"),
         f"data:;base64,{base64.b64encode(ROCKET).decode()}",
+        f"data:;base64,{quote(base64.encodebytes(ROCKET), safe='')}",
     ]
     expected = reference.answer(CHATS["one image"]).tokens
     assert [about(gateway, url) for url in urls] == [expected] * len(urls)
@@ -222,6 +223,13 @@ def test_only_regular_files_inside_the_folder_are_read(gateway, folder, name):
     assert "not a readable file below" in str(refusal(gateway, f"file://{folder}/{name}"))
 
 
+def test_a_path_that_no_file_can_have_is_refused_before_it_is_read(gateway, service, folder):
+    bare_base64 = base64.b64encode(ROCKET).decode()  # a JPEG's begins with a slash
+    for url in bare_base64, f"file://{folder}/{'%2E/' * 10_000}a rocket.jpg":
+        for server in gateway, service:
+            assert "too long for a path; base64 needs data:" in str(refusal(server, url))
+
+
 @pytest.mark.anyio
 async def test_a_mount_that_hangs_fails_its_reads_and_leaves_others_their_threads(
     tmp_path, monkeypatch, request
@@ -271,15 +279,18 @@ def test_each_limit_names_its_flag(gateway, images, message, param):
     assert caught.value.param == param
 
 
-def test_spaces_in_a_data_url_do_not_multiply_its_memory():
-    url = "data:;base64," + "ab " * 100_000
+@pytest.mark.parametrize(
+    ("piece", "digits"), [("ab ", "ab"), ("ab%2B%2f", "ab+/"), ("ab%0D%0a", "ab")]
+)
+def test_spaces_and_escapes_in_a_data_url_do_not_multiply_its_memory(piece, digits):
+    url = "data:;base64," + piece * 100_000
     tracemalloc.start()
     try:
         data = read_data_url(url)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert data == base64.b64decode("ab" * 100_000)
+    assert data == base64.b64decode(digits * 100_000)
     assert peak < 5 * len(url)
 
 

@@ -28,10 +28,11 @@ INLINE Ints add_pairs(Ints sums, Words a, Words b) {
 // term: one multiplication where there were two. Each sum in brackets must fit int16.
 INLINE Ints add_crossed_pairs(Ints sums, Words a0, Words a1, Words b0, Words b1) {
 #if defined(__AVX512VNNI__)
-  Words left, right;  // one block, or GCC adds far ahead and runs out of registers
-  asm("vpaddw %3, %6, %1; vpaddw %4, %5, %2; vpdpwssd %1, %2, %0"
-      : "+v"(sums), "=&v"(left), "=&v"(right)
-      : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
+  // One block with registers of its own, or GCC adds far ahead and moves the sums about.
+  asm("vpaddw %1, %4, %%zmm30; vpaddw %2, %3, %%zmm31; vpdpwssd %%zmm30, %%zmm31, %0"
+      : "+v"(sums)
+      : "v"(a0), "v"(a1), "v"(b0), "v"(b1)
+      : "xmm30", "xmm31");
   return sums;
 #else
   return add_pairs(sums, (Words)((Shorts)a0 + (Shorts)b1), (Words)((Shorts)a1 + (Shorts)b0));

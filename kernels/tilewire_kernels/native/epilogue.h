@@ -29,7 +29,9 @@ struct LinearCall : LinearLayer {
   Index rows;
 };
 
-INLINE Floats gelu_tanh(Floats x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
+INLINE Floats gelu_tanh(Floats x) {
+  return damped(x, x * fused(x * x, splat(0.0713548163f * -LOG2_E), splat(1.59576912f * -LOG2_E)));
+}
 
 // By Abramowitz and Stegun's formula 7.1.26 for erf, which is within 1.5e-7.
 INLINE Floats gelu(Floats x) {
@@ -41,27 +43,41 @@ INLINE Floats gelu(Floats x) {
   return x * (x < 0.f ? tail : 1.f - tail);
 }
 
+// For one vector of columns, of which `count` exist.
+template <Activation THEN, class T>
+INLINE void finish_columns(const LinearCall<T>& call, Matrix<float> sums, Index first_row,
+                           Index rows, Index column, Index count) {
+  const Floats bias = call.bias ? load(call.bias + column, count) : Floats{};
+  const Floats scale = call.scale ? load(call.scale + column, count) : splat(1.f);
+  for (Index row = 0; row < rows; ++row) {
+    const Index offset = (first_row + row) * call.columns + column;
+    Floats value = load(sums.row(row)) + bias;
+    if (THEN == SILU_GATE) value = damped(value, value * -LOG2_E) * load(sums.row(row) + LANES);
+    if (THEN == GELU_TANH) value = gelu_tanh(value);
+    if (THEN == GELU) value = gelu(value);
+    const Floats residual = call.residual ? load(call.residual + offset, count) : Floats{};
+    store(call.out + offset, fused(value, scale, residual), count);
+  }
+}
+
+template <Activation THEN, class T>
+INLINE void finish_panels(const LinearCall<T> call, Matrix<float> sums, Index first_row, Index rows,
+                          Index column, Index end) {
+  for (; column + LANES <= end; column += LANES, sums.data += THEN == SILU_GATE ? PANEL : LANES)
+    finish_columns<THEN>(call, sums, first_row, rows, column, LANES);
+  if (column < end) finish_columns<THEN>(call, sums, first_row, rows, column, end - column);
+}
+
 // Turns the sums of some rows and panels into output.
 template <class T>
-static void finish(const LinearCall<T>& given, Matrix<float> sums, Index first_row, Index rows,
+static void finish(const LinearCall<T>& call, Matrix<float> sums, Index first_row, Index rows,
                    Index first_panel, Index panels) {
-  const LinearCall<T> call = given;  // a copy, which no store can alias
-  const bool gated = call.activation == SILU_GATE;
-  const Index end = std::min(call.columns, (first_panel + panels) * call.panel_columns());
-  for (Index column = first_panel * call.panel_columns(); column < end; column += LANES) {
-    const Index count = end - column;
-    const Floats bias = call.bias ? load(call.bias + column, count) : Floats{};
-    const Floats scale = call.scale ? load(call.scale + column, count) : splat(1.f);
-    for (Index row = 0; row < rows; ++row) {
-      const Index offset = (first_row + row) * call.columns + column;
-      Floats value = load(sums.row(row)) + bias;
-      if (gated) value = value * sigmoid(value) * load(sums.row(row) + LANES);
-      if (call.activation == GELU_TANH) value = gelu_tanh(value);
-      if (call.activation == GELU) value = gelu(value);
-      value *= scale;
-      if (call.residual) value += load(call.residual + offset, count);
-      store(call.out + offset, value, count);
-    }
-    sums.data += gated ? PANEL : LANES;
+  const Index first = first_panel * call.panel_columns();
+  const Index end = std::min(call.columns, first + panels * call.panel_columns());
+  switch (call.activation) {
+    case IDENTITY: return finish_panels<IDENTITY>(call, sums, first_row, rows, first, end);
+    case GELU_TANH: return finish_panels<GELU_TANH>(call, sums, first_row, rows, first, end);
+    case SILU_GATE: return finish_panels<SILU_GATE>(call, sums, first_row, rows, first, end);
+    case GELU: return finish_panels<GELU>(call, sums, first_row, rows, first, end);
   }
 }

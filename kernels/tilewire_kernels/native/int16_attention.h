@@ -27,9 +27,10 @@ class Softmax {
   // Turns more scores into a group of weights, and shrinks what is `mixed` if the peak has risen.
   void add(float* scores, Index keys, Word* group, float* mixed, Index mixed_rows) {
     Floats tops[4] = {load(scores), load(scores), load(scores), load(scores)};
-    for (Index key = 0; key < keys; key += 4)
-      for (Index i = 0; i < 4; ++i)
-        tops[i] = larger(tops[i], load(scores + std::min(key + i, keys - 1) * COLUMNS));
+    for (Index key = 0; key + 4 <= keys; key += 4)
+      for (Index i = 0; i < 4; ++i) tops[i] = larger(tops[i], load(scores + (key + i) * COLUMNS));
+    for (Index key = keys / 4 * 4; key < keys; ++key)
+      tops[0] = larger(tops[0], load(scores + key * COLUMNS));
     const Floats top = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
 
     Floats sum{}, squares{};

@@ -18,7 +18,7 @@ constexpr float LENGTH = 32750, LARGEST = 16383, LEAST_SCALE = 1e-18f;
 
 // Crossed sums (int16.h) need each factor's surplus: the sum of its even words times the odd ones.
 #if ZEN == 5
-constexpr Index VECTORS = 4, ROWS = 4, CROSSED_PER_PLAIN = 1;
+constexpr Index VECTORS = 4, ROWS = 5, CROSSED_PER_PLAIN = 2;
 #elif ZEN == 4
 constexpr Index VECTORS = 2, ROWS = 8, CROSSED_PER_PLAIN = 2;
 #else

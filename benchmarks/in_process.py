@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from benchmarks.figures import Limited, median_seconds
-from benchmarks.limits import Memory, matmul_rate
+from benchmarks.limits import Memory, matmul_rate, weight_bytes
 from benchmarks.workload import MODEL
 from tests.support.ranks import load_rank
 from tests.support.real_shapes import write_config
 from tilewire.model.opening import OpenModel, open_model
-from tilewire.planning.costs import decode_bytes, tower_flops
+from tilewire.planning.costs import decode_bytes, step_weights, tower_flops
 from tilewire.sampling import Sampling
 from tilewire.serving.lifetime import settle_heap
 from tilewire_decoder.runner import Runner as DecoderRunner
@@ -56,13 +56,15 @@ def towers(rounds: int, scratch: Path) -> Iterator[Limited]:
 
 
 def decode(rounds: int, scratch: Path) -> Iterator[Limited]:
-    model, memory = _internvl(scratch), Memory()
-    runner = DecoderRunner(load_rank(model, kernels=choose_kernels("auto", CPU), max_model_len=512))
+    model, memory, kernels = _internvl(scratch), Memory(), choose_kernels("auto", CPU)
+    runner = DecoderRunner(load_rank(model, kernels=kernels, max_model_len=512))
     request = Request(range(_CONTEXT), Sampling(max_tokens=1, temperature=0))
     blocks = list(range(-(-_CONTEXT // BLOCK_SIZE)))
     runner.run([Chunk(request, 0, _CONTEXT, blocks, [], samples=True)])
     step = [Chunk(request, _CONTEXT - 1, _CONTEXT, blocks, [], samples=True)]
-    read, ours, limits = decode_bytes(model.description.language, 1, _CONTEXT, 2), [], []
+    language = model.description.language
+    saved = step_weights(language) * (2 - weight_bytes(kernels))
+    read, ours, limits = decode_bytes(language, 1, _CONTEXT, 2) - saved, [], []
     for _ in range(rounds):
         limits.append(memory.bandwidth() / 1e9)
         ours.append(read / median_seconds(partial(runner.run, step), 20) / 1e9)

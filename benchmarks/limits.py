@@ -7,7 +7,10 @@ import torch
 from benchmarks.figures import median_seconds
 from tilewire_kernels.choice import choose_kernels
 from tilewire_kernels.native.arena import Arena
+from tilewire_kernels.native.kernels import NativeKernels
+from tilewire_kernels.native.packing import SQUEEZED_WEIGHT_BYTES
 from tilewire_kernels.onednn import OneDnnKernels, can_prepack
+from tilewire_kernels.reference import Kernels
 
 _STREAMED_BYTES = 1 << 30  # far more than any cache holds
 
@@ -24,6 +27,11 @@ def matmul_rate() -> float:
     return max(rates)
 
 
+def weight_bytes(kernels: Kernels) -> float:
+    """What a step reads for each bfloat16 weight."""
+    return SQUEEZED_WEIGHT_BYTES if isinstance(kernels, NativeKernels) and kernels.squeezes else 2
+
+
 class Memory:
     """Read by torch's reductions, and by our product of one row with one huge matrix."""
 
@@ -31,12 +39,13 @@ class Memory:
         floats = Arena().words(_STREAMED_BYTES // 4).view(torch.float32).fill_(1)
         kernels = choose_kernels("auto", torch.device("cpu"))
         layer = kernels.linear(floats.view(torch.bfloat16).view(-1, 4096))
+        product = partial(layer, torch.ones(1, 4096).to(kernels.dtype))
         self._readers = (
-            floats.sum,
-            floats.amax,
-            partial(layer, torch.ones(1, 4096).to(kernels.dtype)),
+            (floats.sum, _STREAMED_BYTES),
+            (floats.amax, _STREAMED_BYTES),
+            (product, _STREAMED_BYTES / 2 * weight_bytes(kernels)),
         )
 
     def bandwidth(self) -> float:
         """Bytes a second, by the fastest of them."""
-        return _STREAMED_BYTES / min(median_seconds(reader, 5) for reader in self._readers)
+        return max(read / median_seconds(reader, 5) for reader, read in self._readers)

@@ -78,7 +78,8 @@ def choose_kernels(
     if device.type != "cpu" or dtype == torch.float16 or attention == "reference":
         return Kernels(dtype, device)
     if libraries := runnable_libraries():
-        return NativeKernels(dtype, libraries[0])
+        # A tower is not bound by memory, and would only pay for the unpacking.
+        return NativeKernels(dtype, libraries[0], squeeze=not for_tower)
     logger.warning(
         "the native kernels are not built, so answers will be slower; "
         "reinstall tilewire where a C++ compiler with OpenMP is available"

@@ -24,7 +24,7 @@ from tilewire_kernels import choice
 def test_int16_is_chosen_only_where_it_is_fastest_or_asked_for(
     monkeypatch, asked, attention, bfloat16, vnni, expected
 ):
-    library = SimpleNamespace(name="some", has_vnni=vnni)
+    library = SimpleNamespace(name="some", has_vnni=vnni, squeezes=False)
     monkeypatch.setattr(choice, "runnable_libraries", lambda: [library])
     monkeypatch.setattr(choice, "has_bfloat16_instructions", lambda: bfloat16)
     assert str(choice.choose_kernels(asked, attention=attention)).startswith(expected)
@@ -43,7 +43,7 @@ def test_int16_is_chosen_only_where_it_is_fastest_or_asked_for(
 def test_int16_beats_bfloat16_only_in_a_tower_with_crossed_sums(
     monkeypatch, crosses, options, expected
 ):
-    library = SimpleNamespace(name="some", has_vnni=True, crosses=crosses)
+    library = SimpleNamespace(name="some", has_vnni=True, crosses=crosses, squeezes=False)
     monkeypatch.setattr(choice, "runnable_libraries", lambda: [library])
     monkeypatch.setattr(choice, "has_bfloat16_instructions", lambda: True)
     assert str(choice.choose_kernels("auto", **options)).startswith(expected)
@@ -105,7 +105,7 @@ def test_int8_is_refused_where_it_cannot_run(monkeypatch, arguments, cause):
 
 @pytest.mark.parametrize("vnni", [False, True])
 def test_int8_warns_where_it_slows_a_tower(monkeypatch, caplog, vnni):
-    library = SimpleNamespace(name="some", has_vnni=vnni)
+    library = SimpleNamespace(name="some", has_vnni=vnni, squeezes=False)
     monkeypatch.setattr(choice, "runnable_libraries", lambda: [library])
     choice.choose_kernels("float32", quantization="int8", for_tower=True)
     assert ("images take longer" in caplog.text) != vnni

@@ -36,7 +36,7 @@ static void dot_task(const LinearCall<T>& call, Rectangle task) {
 
   // The strips share the fetching of the next panel, so memory is never idle while they multiply.
   const Index panel_bytes = groups * sizeof(typename Dot::Weights);
-  const Index step = divide_up(PANEL_ROW_BYTES, strips), share = panel_bytes / strips;
+  const Index step = divide_up(Dot::ROW_BYTES, strips), share = panel_bytes / strips;
   const Index lead = strips == 1 ? STREAM_AHEAD_BYTES : panel_bytes;
   alignas(64) float storage[Dot::ROWS * PANEL];
   const Matrix<float> sums{storage, PANEL};

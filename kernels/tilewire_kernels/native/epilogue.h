@@ -7,7 +7,7 @@
 
 enum Activation : Index { IDENTITY, GELU_TANH, SILU_GATE, GELU };
 enum Format : Index {
-  FLOATS, WIDENED_BFLOAT16, BFLOAT16_PAIRS, INT8_QUADS, INT16_PAIRS, INT16_CROSSED
+  FLOATS, WIDENED_BFLOAT16, BFLOAT16_PAIRS, INT8_QUADS, INT16_PAIRS, INT16_CROSSED, SQUEEZED_PAIRS
 };
 
 struct LinearLayer {
@@ -30,7 +30,8 @@ struct LinearCall : LinearLayer {
 };
 
 INLINE Floats gelu_tanh(Floats x) {
-  return damped(x, x * fused(x * x, splat(0.0713548163f * -LOG2_E), splat(1.59576912f * -LOG2_E)));
+  const Floats slope = fused(x * x, splat(0.0713548163f * -LOG2_E), splat(1.59576912f * -LOG2_E));
+  return damped(x, x * slope);
 }
 
 // By Abramowitz and Stegun's formula 7.1.26 for erf, which is within 1.5e-7.

@@ -36,6 +36,16 @@ void tilewire_linear(const LinearLayer* layer, const void* x, const void* residu
   });
 }
 
+#ifdef SQUEEZES
+// False if a group's weights are too varied.
+Index tilewire_squeeze(const uint16_t* weights, SqueezedGroup* groups, Index count) {
+  bool fit = true;
+#pragma omp parallel for reduction(& : fit)
+  for (Index g = 0; g < count; ++g) fit &= groups[g].fill(weights + g * SqueezedGroup::WEIGHTS);
+  return fit;
+}
+#endif
+
 void tilewire_norm(const Norm* norm, const void* x, void* out, Index rows, Index width,
                    Index bfloat16) {
   with_type(bfloat16, [&](auto element) {

@@ -53,7 +53,12 @@ class NativeKernels(OneDnnKernels):
     """For float32, whose products may be in int16, and bfloat16. Sums end in float32."""
 
     def __init__(
-        self, dtype: torch.dtype, library: NativeLibrary, int8: bool = False, int16: bool = False
+        self,
+        dtype: torch.dtype,
+        library: NativeLibrary,
+        int8: bool = False,
+        int16: bool = False,
+        squeeze: bool = False,
     ) -> None:
         if int16 and dtype != torch.float32:
             raise ValueError(f"int16 products take float32 rows, not {dtype}")
@@ -64,6 +69,7 @@ class NativeKernels(OneDnnKernels):
         self._int8, self._int16 = int8, int16
         # AMX multiplies several times faster than any vector instruction, and oneDNN uses it.
         self._amx = self._bfloat16 and not int8 and has_amx()
+        self.squeezes = squeeze and self._bfloat16 and library.squeezes
         self._arena = Arena()
 
     def __str__(self) -> str:
@@ -88,6 +94,8 @@ class NativeKernels(OneDnnKernels):
             form = Format.INT8_QUADS
         elif self._int16:
             form = Format.INT16_CROSSED if self._library.crosses else Format.INT16_PAIRS
+        elif self.squeezes:
+            form = Format.SQUEEZED_PAIRS
         elif self._bfloat16 and self._library.multiplies_bfloat16:
             form = Format.BFLOAT16_PAIRS
         elif self._bfloat16 or weight.dtype == torch.bfloat16:

@@ -77,6 +77,10 @@ class NativeLibrary:
         )
         self.linear = library.tilewire_linear
         self.linear.argtypes = [linear] + [_POINTER] * 3 + [_INDEX] * 2
+        self.squeezes = hasattr(library, "tilewire_squeeze")  # its weights: see squeezed.h
+        if self.squeezes:
+            self.squeeze = library.tilewire_squeeze
+            self.squeeze.argtypes = [_POINTER, _POINTER, _INDEX]
         self.norm = library.tilewire_norm
         self.norm.argtypes = [norm] + [_POINTER] * 2 + [_INDEX] * 3
         self.attention = library.tilewire_attention

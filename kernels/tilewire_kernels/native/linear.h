@@ -6,6 +6,10 @@
 #include "quads.h"
 #ifdef __AVX512BF16__
 #include "pairs.h"
+#if ZEN == 5
+#define SQUEEZES
+#include "squeezed.h"
+#endif
 #endif
 
 template <class T>
@@ -20,5 +24,9 @@ static void linear(Team& team, const LinearLayer& layer, const T* x, const T* re
 #ifdef __AVX512BF16__
   if constexpr (std::is_same_v<T, Bfloat16>)
     if (layer.format == BFLOAT16_PAIRS) dot_linear<Bfloat16Pairs>(team, call);
+#endif
+#ifdef SQUEEZES
+  if constexpr (std::is_same_v<T, Bfloat16>)
+    if (layer.format == SQUEEZED_PAIRS) dot_linear<SqueezedPairs>(team, call);
 #endif
 }

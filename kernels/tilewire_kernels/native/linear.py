@@ -27,8 +27,9 @@ class PanelLinear:
         self._multiply = library.linear
         self._dtype = dtype
         self._columns, self._depth = parts[0].shape
+        packed, form = pack(parts, library, form, arena)
         self._tensors = [  # the struct only points at them
-            pack(parts, library, form, arena),
+            packed,
             *(None if t is None else t.to(torch.float32, copy=True) for t in (bias, scale)),
         ]
         code = _ACTIVATION_CODES[activation]

@@ -13,6 +13,8 @@ from tilewire_kernels.native.library import NativeLibrary
 
 _SLAB_VALUES = 1 << 19  # packed at a time, since the largest matrix sets a rank's peak memory
 _LINE_WORDS = 16
+_SQUEEZED_WORDS = 400  # for a group of 1,024 weights
+SQUEEZED_WEIGHT_BYTES = 4 * _SQUEEZED_WORDS / 1024
 
 
 class Format(IntEnum):
@@ -24,11 +26,17 @@ class Format(IntEnum):
     INT8_QUADS = 3
     INT16_PAIRS = 4
     INT16_CROSSED = 5
+    SQUEEZED_PAIRS = 6
 
 
-def pack(parts: Sequence[Tensor], library: NativeLibrary, form: Format, arena: Arena) -> Tensor:
-    """Panels of 2 * lanes output columns: of one matrix, or half each of a gate and its values."""
-    lanes = library.lanes
+def pack(
+    parts: Sequence[Tensor], library: NativeLibrary, form: Format, arena: Arena
+) -> tuple[Tensor, Format]:
+    """Panels of 2 * lanes output columns: of one matrix, or half each of a gate and its values.
+
+    Also returns their format, which is plain pairs for weights that are too varied to squeeze.
+    """
+    lanes, squeezed = library.lanes, form == Format.SQUEEZED_PAIRS
     abreast = library.int16_panels if form in (Format.INT16_PAIRS, Format.INT16_CROSSED) else 1
     (columns, depth), width = parts[0].shape, 2 * lanes * abreast
     each = width // len(parts)
@@ -38,11 +46,23 @@ def pack(parts: Sequence[Tensor], library: NativeLibrary, form: Format, arena: A
         pieces = [part[first * each : (first + slab) * each] for part in parts]
         pieces = [pad(piece, (0, 0, 0, -len(piece) % each)) for piece in pieces]
         joined = torch.cat([p.reshape(-1, each // abreast, depth) for p in pieces], dim=1)
-        words = _as_words(joined.view(-1, width, depth), lanes, form)
+        words = _as_words(joined.view(-1, width, depth), lanes, form).transpose(1, 2)
         if not first:
-            packed = arena.words(panels, words.shape[2], words.shape[1])
-        packed[first : first + slab] = words.transpose(1, 2)
-    return packed
+            shape = (
+                (words.shape[1] // _LINE_WORDS, _SQUEEZED_WORDS) if squeezed else words.shape[1:]
+            )
+            packed = arena.words(panels, *shape)
+        room = packed[first : first + slab]
+        if not squeezed:
+            room.copy_(words)
+        elif not _squeeze(words.contiguous(), room, library):
+            arena.take_back_last()
+            return pack(parts, library, Format.BFLOAT16_PAIRS, arena)
+    return packed, form
+
+
+def _squeeze(words: Tensor, room: Tensor, library: NativeLibrary) -> bool:
+    return bool(library.squeeze(words.data_ptr(), room.data_ptr(), room.shape[:2].numel()))
 
 
 def _as_words(panels: Tensor, lanes: int, form: Format) -> Tensor:
@@ -52,7 +72,7 @@ def _as_words(panels: Tensor, lanes: int, form: Format) -> Tensor:
             return panels.float().view(torch.int32)
         case Format.WIDENED_BFLOAT16:  # a word holds columns j and j + lanes
             return torch.stack(panels.bfloat16().chunk(2, dim=1), dim=3).view(torch.int32)[..., 0]
-        case Format.BFLOAT16_PAIRS:
+        case Format.BFLOAT16_PAIRS | Format.SQUEEZED_PAIRS:
             padding = -panels.shape[2] % (2 * _LINE_WORDS)
             return pad(panels.bfloat16(), (0, padding)).view(torch.int32)
         case Format.INT8_QUADS:  # each group's words, then its scale

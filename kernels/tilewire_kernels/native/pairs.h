@@ -8,6 +8,17 @@ template <int ROWS>
 struct PairSums {
   Floats left[ROWS] = {}, right[ROWS] = {};
 
+  // Adds a word of each row times a row of a panel.
+  __attribute__((always_inline)) void add(const Word* words, Index stride, __m512bh low,
+                                          __m512bh high) {
+#pragma GCC unroll 16
+    for (int r = 0; r < ROWS; ++r) {
+      const auto pair = (__m512bh)_mm512_set1_epi32(words[r * stride]);
+      left[r] = _mm512_dpbf16_ps(left[r], low, pair);
+      right[r] = _mm512_dpbf16_ps(right[r], high, pair);
+    }
+  }
+
   // Adds a line of each row times as many rows of a panel. `stride` is in words.
   __attribute__((always_inline)) void add(const Word* lines, Index stride, const Word* panel,
                                           Prefetch& ahead) {
@@ -16,12 +27,7 @@ struct PairSums {
       const auto low = read_as<__m512bh>(panel + k * PANEL);
       const auto high = read_as<__m512bh>(panel + k * PANEL + LANES);
       ahead.advance();
-#pragma GCC unroll 16
-      for (int r = 0; r < ROWS; ++r) {
-        const auto pair = (__m512bh)_mm512_set1_epi32(lines[r * stride + k]);
-        left[r] = _mm512_dpbf16_ps(left[r], low, pair);
-        right[r] = _mm512_dpbf16_ps(right[r], high, pair);
-      }
+      add(lines + k, stride, low, high);
     }
   }
 
@@ -35,7 +41,7 @@ struct PairSums {
 };
 
 struct Bfloat16Pairs {
-  static constexpr Index GROUP = 2 * LINE_WORDS, ROWS = STRIP_ROWS;
+  static constexpr Index GROUP = 2 * LINE_WORDS, ROWS = STRIP_ROWS, ROW_BYTES = PANEL_ROW_BYTES;
 
   struct Inputs {
     Word lines[ROWS][LINE_WORDS];

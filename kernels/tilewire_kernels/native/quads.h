@@ -6,6 +6,7 @@
 
 struct Int8Quads {
   static constexpr Index GROUP = 4 * LINE_WORDS, ROWS = LANES == 16 ? 8 : 4;
+  static constexpr Index ROW_BYTES = PANEL_ROW_BYTES;
 
   struct Inputs {
     int8_t lines[ROWS][GROUP];

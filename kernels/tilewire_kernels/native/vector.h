@@ -171,7 +171,7 @@ INLINE Floats rough_power_of_two(Floats x, float least) {
   return fit * (Floats)((Words)shifted << 23);
 }
 
-// x times the sigmoid of `twos` / -LOG2_E.
+// x * sigmoid(y), where `twos` is y * -LOG2_E.
 INLINE Floats damped(Floats x, Floats twos) {
   return x / (1.f + power_of_two(twos > 100.f ? splat(100.f) : twos));
 }

@@ -5,6 +5,8 @@
 // with another is an exception, and is patched. The products get the very words of pairs.h.
 #pragma once
 
+#include <functional>
+
 #include "pairs.h"
 
 class alignas(64) SqueezedGroup {
@@ -13,35 +15,35 @@ class alignas(64) SqueezedGroup {
 
   // From a group as pairs.h has it. False if it has too many exceptions.
   bool fill(const uint16_t* weights) {
-    uint16_t counts[256] = {};
-    for (Index i = 0; i < WEIGHTS; ++i) ++counts[weights[i] >> 8];
-    uint8_t seen[256] = {}, code_of[256] = {};
-    Index kinds = 0;
-    for (Index byte = 0; byte < 256; ++byte)
-      if (counts[byte]) seen[kinds++] = byte;
-    if (kinds > CODES)
-      std::sort(seen, seen + kinds, [&](uint8_t a, uint8_t b) { return counts[a] > counts[b]; });
-    std::copy_n(seen, CODES, high_bytes_);
-    for (Index code = 0; code < std::min(kinds, CODES); ++code) code_of[seen[code]] = code;
+    __m512i highs[LINE_WORDS];
+    for (Index k = 0; k < LINE_WORDS; ++k) {
+      const __m512i left = _mm512_loadu_si512(weights + k * ROW_WEIGHTS);
+      const __m512i right = _mm512_loadu_si512(weights + k * ROW_WEIGHTS + ROW_WEIGHTS / 2);
+      highs[k] = _mm512_packus_epi16(_mm512_srli_epi16(left, 8), _mm512_srli_epi16(right, 8));
+      const __m512i mask = _mm512_set1_epi16(0xff);
+      const __m512i lows = _mm512_packus_epi16(left & mask, right & mask);
+      _mm512_store_si512(rows_[k / 2].low_bytes[k % 2], lows);
+    }
+    const bool are_all = list_commonest(highs);
+
+    for (Index k = 0; k < LINE_WORDS; k += 2) {
+      __m512i codes{};
+      for (Index code = 0; code < CODES; ++code)
+        for (Index row = 0; row < 2; ++row) {
+          const __mmask64 found = places_of(high_bytes_[code], highs[k + row]);
+          codes |= _mm512_maskz_set1_epi8(found, code << 4 * row);
+        }
+      _mm512_store_si512(rows_[k / 2].codes, codes);
+    }
 
     exceptions_ = 0;
-    for (Index i = 0; kinds > CODES && i < WEIGHTS; ++i) {
+    for (Index i = 0; !are_all && i < WEIGHTS; ++i) {
       const uint8_t byte = weights[i] >> 8;
-      if (high_bytes_[code_of[byte]] == byte) continue;
+      if (std::count(high_bytes_, high_bytes_ + CODES, byte)) continue;
       if (exceptions_ == MOST_EXCEPTIONS) return false;
       exception_bytes_[exceptions_] = byte;
       exception_places_[exceptions_++] = i;
     }
-
-    for (TwoRows* rows = rows_; rows < std::end(rows_); ++rows, weights += 2 * ROW_WEIGHTS)
-      for (Index i = 0; i < ROW_WEIGHTS; ++i) {
-        // Of every 16 bytes, `unpack` sends 8 to the row's left half and 8 to its right.
-        const Index place = i / 16 * 8 + i % 8 + i / 8 % 2 * ROW_WEIGHTS / 2;
-        const uint16_t first = weights[place], second = weights[place + ROW_WEIGHTS];
-        rows->codes[i] = code_of[first >> 8] | code_of[second >> 8] << 4;
-        rows->low_bytes[0][i] = first;
-        rows->low_bytes[1][i] = second;
-      }
     return true;
   }
 
@@ -78,6 +80,33 @@ class alignas(64) SqueezedGroup {
     uint8_t codes[ROW_WEIGHTS];  // the first row's in the low four bits
     uint8_t low_bytes[2][ROW_WEIGHTS];
   };
+
+  static __mmask64 places_of(uint8_t byte, __m512i row) {
+    return _mm512_cmpeq_epi8_mask(row, _mm512_set1_epi8(byte));
+  }
+
+  // True if the rows have no other. With fewer kinds than codes, the last fills the list, and
+  // gets the code with all bits set.
+  bool list_commonest(const __m512i (&highs)[LINE_WORDS]) {
+    std::pair<int, uint8_t> counted[256];
+    __mmask64 done[LINE_WORDS] = {};
+    Index kinds = 0;
+    for (Index k = 0; k < LINE_WORDS; ++k)
+      while (~done[k]) {
+        const uint8_t byte = reinterpret_cast<const uint8_t*>(highs + k)[__builtin_ctzll(~done[k])];
+        int count = 0;
+        for (Index row = 0; row < LINE_WORDS; ++row) {
+          const __mmask64 found = places_of(byte, highs[row]);
+          done[row] |= found;
+          count += __builtin_popcountll(found);
+        }
+        counted[kinds++] = {count, byte};
+      }
+    if (kinds > CODES) std::sort(counted, counted + kinds, std::greater());
+    for (Index code = 0; code < CODES; ++code)
+      high_bytes_[code] = counted[std::min(code, kinds - 1)].second;
+    return kinds <= CODES;
+  }
 
   uint8_t high_bytes_[CODES], exceptions_, exception_bytes_[MOST_EXCEPTIONS];
   uint16_t exception_places_[MOST_EXCEPTIONS];

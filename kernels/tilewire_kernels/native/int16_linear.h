@@ -25,6 +25,33 @@ static const Strip* round_inputs(const LinearCall<float>& call, const Rectangle&
   return inputs;
 }
 
+// What is prefetched while one strip multiplies. Null stands for nothing.
+struct Upcoming {
+  const char *this_group, *next_group;
+  Index share;  // bytes of the next group a step. The strips take turns, so memory is never idle.
+  const float *out, *residual;
+  Index stride;
+};
+
+// Not inlined, or the registers that its loop gets depend on all the code around it.
+template <int HEIGHT>
+__attribute__((noinline)) static void multiply_strip(const Strip& x, const Word* group, Index depth,
+                                                     float* sums, bool resume,
+                                                     const Upcoming& upcoming) {
+  auto fetch = [&](Index step) __attribute__((always_inline)) {
+    if (upcoming.this_group) prefetch<L1>(upcoming.this_group + step * STEP_BYTES, STEP_BYTES);
+    if (!upcoming.share) return;
+    const char *line = upcoming.next_group + step * upcoming.share, *end = line + upcoming.share;
+    do prefetch<L2>(line, 1);
+    while ((line += 64) < end);
+    if (step >= HEIGHT) return;
+    prefetch<L1>(sums + step * COLUMNS, ROW_BYTES);
+    if (upcoming.out) prefetch<L1>(upcoming.out + step * upcoming.stride, ROW_BYTES);
+    if (upcoming.residual) prefetch<L1>(upcoming.residual + step * upcoming.stride, ROW_BYTES);
+  };
+  multiply<HEIGHT>(x, group, depth, sums, resume, fetch);
+}
+
 static void linear_task(const LinearCall<float>& call, Rectangle task) {
   const Index groups = divide_up(call.depth, GROUP), strips = divide_up(task.rows, ROWS);
   const Index out_columns = PANELS * call.panel_columns();
@@ -38,6 +65,8 @@ static void linear_task(const LinearCall<float>& call, Rectangle task) {
     for (Index g = 0; g < groups; ++g, group += GROUP_WORDS) {
       const char* this_group = reinterpret_cast<const char*>(group) + lead;
       const char* next_group = this_group + GROUP_WORDS * sizeof(Word);
+      const Index depth = std::min(GROUP, call.depth - g * GROUP);
+      const Index steps = words_for(depth) / STEP_WORDS;
       const bool last = g == groups - 1;
 
       for (Index strip = 0; strip < strips; ++strip) {
@@ -46,22 +75,15 @@ static void linear_task(const LinearCall<float>& call, Rectangle task) {
         float* sums = storage + strip * ROWS * COLUMNS;
         const Index offset = row * call.columns + panel * out_columns;
 
-        auto fetch = [&](Index step) __attribute__((always_inline)) {
-          if (strip == 0) prefetch<L1>(this_group + step * STEP_BYTES, STEP_BYTES);
-          if (strips == 1) return;
-          const char* end = next_group + share;  // the strips share it, so memory is never idle
-#pragma GCC unroll 1
-          do prefetch<L2>(next_group, 1);
-          while ((next_group += 64) < end);
-          if (step >= height) return;
-          prefetch<L1>(sums + step * COLUMNS, ROW_BYTES);
-          if (!last) return;
-          prefetch<L1>(call.out + offset + step * call.columns, ROW_BYTES);
-          if (call.residual) prefetch<L1>(call.residual + offset + step * call.columns, ROW_BYTES);
-        };
+        const Upcoming upcoming{strip ? nullptr : this_group,
+                                next_group + strip * steps * share,
+                                strips > 1 ? share : 0,
+                                last ? call.out + offset : nullptr,
+                                last && call.residual ? call.residual + offset : nullptr,
+                                call.columns};
         with_height<ROWS>(height, [&](auto constant) {
           const Strip& x = inputs[g * strips + strip];
-          multiply<constant()>(x, group, call.depth - g * GROUP, sums, g > 0, fetch);
+          multiply_strip<constant()>(x, group, depth, sums, g > 0, upcoming);
         });
         if (last) finish(call, {sums, COLUMNS}, row, height, panel * PANELS, PANELS);
       }

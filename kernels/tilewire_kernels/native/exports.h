@@ -15,7 +15,7 @@ extern "C" {
 
 Index tilewire_lanes() { return LANES; }
 Index tilewire_crosses() { return int16::CROSSES; }
-Index tilewire_int16_panels() { return int16::PANELS; }
+Index tilewire_int16_panels() { return int16::layers::PANELS; }
 
 // False in a build that is tuned for another CPU. Of AMD's, Zen 5 is the first with VP2INTERSECT.
 Index tilewire_suits_cpu() {
@@ -67,7 +67,7 @@ void tilewire_attention(const Heads* heads, const Batch* batch, void* qkv, void*
 
 void tilewire_int16_tile_attention(const float* qkv, float* out, Index tiles, Index positions,
                                    Index heads, Index head_dim) {
-  int16::tile_attention({qkv, out, tiles, positions, heads, head_dim});
+  int16::tiles::attention({qkv, out, tiles, positions, heads, head_dim});
 }
 
 Index tilewire_has_non_finite(const char* data, Index bytes, Index exponents) {

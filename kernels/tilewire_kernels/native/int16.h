@@ -9,14 +9,14 @@
 
 namespace int16 {
 
-constexpr Index STEP_WORDS = std::min(8, LANES), STEP_BYTES = STEP_WORDS * ROW_BYTES;
+constexpr Index STEP_WORDS = std::min(8, LANES);
 
-constexpr bool is_crossed(int row, int vector) {
-  return (row * VECTORS + vector) % (CROSSED_PER_PLAIN + 1) < CROSSED_PER_PLAIN;
-}
+// Two of three keep the adders as busy as the multipliers.
+constexpr bool is_crossed(int sum) { return CROSSES && sum % 3 < 2; }
 
-template <int HEIGHT>
+template <int HEIGHT, int VECTORS>
 INLINE void multiply_step(Ints (&whole)[HEIGHT][VECTORS], const Word* x, const Word* weights) {
+  constexpr Index COLUMNS = VECTORS * LANES;
   if constexpr (CROSSES) {
 #pragma GCC unroll 4
     for (Index k = 0; k < STEP_WORDS; k += 2, x += 2, weights += 2 * COLUMNS) {
@@ -31,7 +31,7 @@ INLINE void multiply_step(Ints (&whole)[HEIGHT][VECTORS], const Word* x, const W
         const Words first = x[r * LANES] + Words{}, second = x[r * LANES + 1] + Words{};
 #pragma GCC unroll 4
         for (int v = 0; v < VECTORS; ++v)
-          whole[r][v] = is_crossed(r, v)
+          whole[r][v] = is_crossed(r * VECTORS + v)
                             ? add_crossed_pairs(whole[r][v], first, second, even[v], odd[v])
                             : add_pairs(add_pairs(whole[r][v], even[v], first), odd[v], second);
       }
@@ -55,18 +55,19 @@ INLINE void multiply_step(Ints (&whole)[HEIGHT][VECTORS], const Word* x, const W
 // sums[HEIGHT, COLUMNS] (+)= x * a group of weights, of which `depth` values are left.
 // It prefetches the strips that follow `x`. `fetch(step)` runs before every STEP_WORDS rows, so
 // that the caller's prefetches too hide among the products.
-template <int HEIGHT, class Fetch>
-INLINE void multiply(const Strip& x, const Word* weights, Index depth, float* sums, bool resume,
-                     Fetch fetch) {
+template <int HEIGHT, int VECTORS, Index ROWS, class Fetch>
+INLINE void multiply(const StripOf<ROWS>& x, const Word* weights, Index depth, float* sums,
+                     bool resume, Fetch fetch) {
+  constexpr Index COLUMNS = VECTORS * LANES;
   Ints whole[HEIGHT][VECTORS];  // with `= {}`, GCC may leave them in memory
 #pragma GCC unroll 32
   for (int i = 0; i < HEIGHT * VECTORS; ++i) {
     const int r = i / VECTORS, v = i % VECTORS;
     const Words surplus = read_as<Words>(weights + COLUMNS + v * LANES);
-    whole[r][v] = is_crossed(r, v) ? (Ints)(-surplus - x.surpluses[r]) : Ints{};
+    whole[r][v] = is_crossed(i) ? (Ints)(-surplus - x.surpluses[r]) : Ints{};
   }
-  const Strip& next = (&x)[1];
-  prefetch<L1>(&next, Strip::bytes(0));
+  const auto& next = (&x)[1];
+  prefetch<L1>(&next, next.bytes(0));
   const Word *row = weights + HEADER_ROWS * COLUMNS, *ahead = next.words[0][0];
   const size_t steps = words_for(std::min(depth, GROUP)) / STEP_WORDS;
   for (size_t step = 0; step < steps; ++step, row += STEP_WORDS * COLUMNS) {

@@ -8,7 +8,11 @@
 #include "pages.h"
 #include "transpose.h"
 
-namespace int16 {
+namespace int16::tiles {
+
+constexpr Index ROWS = ATTENTION_SHAPE.rows, VECTORS = ATTENTION_SHAPE.vectors;
+constexpr Index COLUMNS = VECTORS * LANES, GROUP_WORDS = GROUP_ROWS * COLUMNS;
+using Strip = StripOf<ROWS>;
 
 static_assert(MAX_HEAD_DIM <= GROUP);
 constexpr Index KEYS = 192;  // at a time
@@ -42,7 +46,7 @@ class Softmax {
       squares += weight * weight;
     }
     const Floats scales = scales_for(squares, splat(1));
-    round_columns(scores, keys, scales, group);
+    round_columns<COLUMNS>(scores, keys, scales, group);
 
     const Floats peak = larger(peak_, top), least = splat(LEAST_EXPONENT);
     const Floats before = power_of_two(larger(least, peak_ - peak));
@@ -133,8 +137,8 @@ class TileHead {
                             float* sums, bool resume) {
     for (Index row = 0; row < rows; row += ROWS, strips += Strip::bytes(depth))
       with_height<ROWS>(rows - row, [&](auto height) {
-        multiply<height()>(*reinterpret_cast<const Strip*>(strips), group, depth,
-                           sums + row * COLUMNS, resume, [](Index) {});
+        multiply<height(), VECTORS>(*reinterpret_cast<const Strip*>(strips), group, depth,
+                                    sums + row * COLUMNS, resume, [](Index) {});
       });
   }
 
@@ -153,7 +157,7 @@ class TileHead {
         largest = larger_size(largest, value);
       }
       const Floats scales = scales_for(squares, largest);
-      round_columns(room + column, dim_, scales, group + column);
+      round_columns<COLUMNS>(room + column, dim_, scales, group + column);
       // So that weights are powers of two.
       store_words(group + column, (Words)(scales * (LOG2_E / std::sqrt(float(dim_)))));
     }
@@ -165,7 +169,7 @@ class TileHead {
   char* strips_;
 };
 
-static void tile_attention(const Tiles& given) {
+static void attention(const Tiles& given) {
   constexpr Index TASK_QUERIES = 128;
   const Index heads = given.tiles * given.heads, parts = divide_up(given.positions, TASK_QUERIES);
   char* storage = scratch<char, TileHead>(heads * TileHead::bytes(given) + sizeof(Strip));
@@ -180,4 +184,4 @@ static void tile_attention(const Tiles& given) {
   });
 }
 
-}  // namespace int16
+}  // namespace int16::tiles

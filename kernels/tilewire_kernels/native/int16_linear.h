@@ -6,11 +6,15 @@
 #include "int16.h"
 #include "rectangles.h"
 
-namespace int16 {
+namespace int16::layers {
 
-constexpr Index PANELS = COLUMNS / PANEL;
+constexpr Index ROWS = LINEAR_SHAPE.rows, VECTORS = LINEAR_SHAPE.vectors;
+constexpr Index COLUMNS = VECTORS * LANES, PANELS = COLUMNS / PANEL;
+constexpr Index GROUP_WORDS = GROUP_ROWS * COLUMNS;
+constexpr Index ROW_BYTES = COLUMNS * sizeof(Word), STEP_BYTES = STEP_WORDS * ROW_BYTES;
 constexpr Index TASK_INPUT_BYTES = 600 << 10, TASK_STRIPS = 264 / ROWS;
 constexpr Index L2_AHEAD_BYTES = 1024, MEMORY_AHEAD_BYTES = 4096;
+using Strip = StripOf<ROWS>;
 
 // [groups, strips]
 static const Strip* round_inputs(const LinearCall<float>& call, const Rectangle& task) {
@@ -49,19 +53,20 @@ __attribute__((noinline)) static void multiply_strip(const Strip& x, const Word*
     if (upcoming.out) prefetch<L1>(upcoming.out + step * upcoming.stride, ROW_BYTES);
     if (upcoming.residual) prefetch<L1>(upcoming.residual + step * upcoming.stride, ROW_BYTES);
   };
-  multiply<HEIGHT>(x, group, depth, sums, resume, fetch);
+  multiply<HEIGHT, VECTORS>(x, group, depth, sums, resume, fetch);
 }
 
 static void linear_task(const LinearCall<float>& call, Rectangle task) {
   const Index groups = divide_up(call.depth, GROUP), strips = divide_up(task.rows, ROWS);
   const Index out_columns = PANELS * call.panel_columns();
+  const Index panel_words = panel_rows(call.depth) * COLUMNS;
   const Index share = divide_up(STEP_BYTES / 64, strips) * 64;
   const Index lead = strips == 1 ? MEMORY_AHEAD_BYTES : L2_AHEAD_BYTES;
   const Strip* inputs = round_inputs(call, task);
   alignas(64) float storage[TASK_STRIPS * ROWS * COLUMNS];
 
   for (Index panel; task.take(panel);) {
-    const Word* group = static_cast<const Word*>(call.weights) + panel * panel_words(call.depth);
+    const Word* group = static_cast<const Word*>(call.weights) + panel * panel_words;
     for (Index g = 0; g < groups; ++g, group += GROUP_WORDS) {
       const char* this_group = reinterpret_cast<const char*>(group) + lead;
       const char* next_group = this_group + GROUP_WORDS * sizeof(Word);
@@ -98,4 +103,4 @@ static void linear(Team& team, const LinearCall<float>& call) {
                    [&](Rectangle task) { linear_task(call, task); });
 }
 
-}  // namespace int16
+}  // namespace int16::layers

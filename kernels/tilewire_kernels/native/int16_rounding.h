@@ -17,24 +17,32 @@ constexpr Index GROUP = 256;
 constexpr float LENGTH = 32750, LARGEST = 16383, LEAST_SCALE = 1e-18f;
 
 // Crossed sums (int16.h) need each factor's surplus: the sum of its even words times the odd ones.
-#if ZEN == 5
-constexpr Index VECTORS = 4, ROWS = 5, CROSSED_PER_PLAIN = 2;
-#elif ZEN == 4
-constexpr Index VECTORS = 2, ROWS = 8, CROSSED_PER_PLAIN = 2;
+#ifdef ZEN
+constexpr bool CROSSES = true;
 #else
-constexpr Index VECTORS = 4, ROWS = LANES == 16 ? 6 : LANES == 8 ? 3 : 2, CROSSED_PER_PLAIN = 0;
+constexpr bool CROSSES = false;
 #endif
-constexpr bool CROSSES = CROSSED_PER_PLAIN > 0;
-constexpr Index COLUMNS = VECTORS * LANES, ROW_BYTES = COLUMNS * sizeof(Word);
+
+// The sums that stay in registers: so many rows, by so many vectors of columns.
+struct Shape {
+  Index rows, vectors;
+};
+constexpr Index PLAIN_ROWS = LANES == 16 ? 6 : LANES == 8 ? 3 : 2;
+constexpr Shape ATTENTION_SHAPE = CROSSES ? Shape{8, 2} : Shape{PLAIN_ROWS, 4};
+#if ZEN == 5
+constexpr Shape LINEAR_SHAPE{5, 4};
+#else
+constexpr Shape LINEAR_SHAPE = ATTENTION_SHAPE;
+#endif
 
 // Words for `depth` values. Of every 2 * LANES, values j and j + LANES share one.
 INLINE Index words_for(Index depth) { return divide_up(depth, 2 * LANES) * LANES; }
 
-// Weights come in panels of COLUMNS. A group of one is a row of scales, a row of surpluses if sums
-// are crossed, then rows of words.
-constexpr Index HEADER_ROWS = 1 + CROSSES, GROUP_WORDS = (HEADER_ROWS + GROUP / 2) * COLUMNS;
-INLINE Index panel_words(Index depth) {
-  return (HEADER_ROWS * divide_up(depth, GROUP) + words_for(depth)) * COLUMNS;
+// Weights come in panels as wide as a shape. A group of one is a row of scales, a row of surpluses
+// if sums are crossed, then rows of words.
+constexpr Index HEADER_ROWS = 1 + CROSSES, GROUP_ROWS = HEADER_ROWS + GROUP / 2;
+INLINE Index panel_rows(Index depth) {
+  return HEADER_ROWS * divide_up(depth, GROUP) + words_for(depth);
 }
 
 // NaN and infinity spread through the scale.
@@ -60,6 +68,7 @@ INLINE void store_words(Word* target, Words words) { std::memcpy(target, &words,
 
 // Rounds LANES columns of `values` into those of a group of weights, and leaves their scales to
 // the caller. Both have COLUMNS to a row. It zeroes the rows that pad `depth`.
+template <Index COLUMNS>
 INLINE void round_columns(float* values, Index depth, Floats scales, Word* group) {
   for (Index i = depth; i < 2 * words_for(depth); ++i) store(values + i * COLUMNS, Floats{});
   const Floats inverse = 1.f / scales;
@@ -81,14 +90,15 @@ INLINE void round_columns(float* values, Index depth, Floats scales, Word* group
 }
 
 // One group of some rows of x, in the order of its use. A shallow one is a prefix of this.
-struct alignas(64) Strip {
+template <Index ROWS>
+struct alignas(64) StripOf {
   float scales[ROWS];
   Word surpluses[ROWS];
   alignas(64) Word words[GROUP / 2 / LANES][ROWS][LANES];
 
   static Index bytes(Index depth) {
     const Index unused = (GROUP / 2 - words_for(depth)) * ROWS * sizeof(Word);
-    return sizeof(Strip) - unused / alignof(Strip) * alignof(Strip);
+    return sizeof(StripOf) - unused / alignof(StripOf) * alignof(StripOf);
   }
 
   void fill(Index row, const float* x, Index depth) {

@@ -20,7 +20,8 @@ static void linear(Team& team, const LinearLayer& layer, const T* x, const T* re
   if (layer.format == WIDENED_BFLOAT16) float_linear<PairedBfloat16>(team, call);
   if (layer.format == INT8_QUADS) dot_linear<Int8Quads>(team, call);
   if constexpr (std::is_same_v<T, float>)
-    if (layer.format == INT16_PAIRS || layer.format == INT16_CROSSED) int16::linear(team, call);
+    if (layer.format == INT16_PAIRS || layer.format == INT16_CROSSED)
+      int16::layers::linear(team, call);
 #ifdef __AVX512BF16__
   if constexpr (std::is_same_v<T, Bfloat16>)
     if (layer.format == BFLOAT16_PAIRS) dot_linear<Bfloat16Pairs>(team, call);

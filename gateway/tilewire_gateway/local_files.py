@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from tilewire.errors import Reason, RequestError, quoted
 
 _MAX_URL_LENGTH = 16_384  # room for the longest path with every byte escaped
+_JPEG_IN_BASE64 = "/9j/"  # how it begins, which would pass for a path
 
 
 class LocalFiles:
@@ -21,19 +22,7 @@ class LocalFiles:
         self._threads = ThreadPoolExecutor(thread_name_prefix="files")
 
     async def read(self, url: str, spend: Callable[[int], None], seconds: float) -> bytes:
-        if len(url) > _MAX_URL_LENGTH:
-            raise RequestError(
-                Reason.INVALID_IMAGE,
-                f"its URL has {len(url):,} characters, too long for a path; "
-                "base64 needs data:image/jpeg;base64, before it",
-            )
-        if url[:7].lower() == "file://":
-            url = unquote(url[7:].removeprefix("localhost"))
-        if not url.startswith("/"):
-            raise RequestError(
-                Reason.UNSUPPORTED,
-                "its URL must begin with http://, https://, file:/// or data:image/jpeg;base64,",
-            )
+        url = _path_in(url)
         if self._root is None:
             raise RequestError(
                 Reason.UNSUPPORTED,
@@ -60,6 +49,22 @@ class LocalFiles:
                 f"{quoted(url)} is not a readable file below --allowed-local-media-path; "
                 "check the path",
             ) from None
+
+
+def _path_in(url: str) -> str:
+    is_file_url = url[:7].lower() == "file://"
+    path = url[7:].removeprefix("localhost") if is_file_url else url
+    if not path.startswith("/") or url.startswith(_JPEG_IN_BASE64):
+        raise RequestError(
+            Reason.UNSUPPORTED,
+            "its URL must begin with http://, https://, file:/// or data:image/jpeg;base64,",
+        )
+    if len(url) > _MAX_URL_LENGTH:
+        raise RequestError(
+            Reason.INVALID_IMAGE,
+            f"its path is over {_MAX_URL_LENGTH:,} characters; check it, or send the file itself",
+        )
+    return unquote(path) if is_file_url else path
 
 
 def _find_file(name: str, root: Path) -> tuple[Path, int]:

@@ -223,11 +223,17 @@ def test_only_regular_files_inside_the_folder_are_read(gateway, folder, name):
     assert "not a readable file below" in str(refusal(gateway, f"file://{folder}/{name}"))
 
 
-def test_a_path_that_no_file_can_have_is_refused_before_it_is_read(gateway, service, folder):
-    bare_base64 = base64.b64encode(ROCKET).decode()  # a JPEG's begins with a slash
-    for url in bare_base64, f"file://{folder}/{'%2E/' * 10_000}a rocket.jpg":
-        for server in gateway, service:
-            assert "too long for a path; base64 needs data:" in str(refusal(server, url))
+@pytest.mark.parametrize("image", [ROCKET, ROCKET[:900], saved(Image.new("1", (9, 9)))], ids=len)
+def test_bare_base64_is_told_its_prefix_and_not_taken_for_a_path(gateway, service, image):
+    for server in gateway, service:
+        error = refusal(server, base64.b64encode(image).decode())
+        assert error.reason is Reason.UNSUPPORTED
+        assert str(error).endswith("or data:image/jpeg;base64,")
+
+
+def test_a_path_that_no_file_can_have_is_refused_unread(gateway, folder):
+    error = refusal(gateway, f"file://{folder}/{'%2E/' * 10_000}a rocket.jpg")
+    assert "its path is over 16,384 characters" in str(error)
 
 
 @pytest.mark.anyio

@@ -90,5 +90,6 @@ def test_only_zen_5_squeezes_and_only_a_bfloat16_language_model(
     monkeypatch, build, dtype, options, expected
 ):
     monkeypatch.setattr(choice, "runnable_libraries", lambda: [LIBRARIES[build]])
-    layer = choice.choose_kernels(dtype, **options).linear(torch.randn(8, 8).bfloat16())
-    assert layer.struct.format == expected
+    chosen = choice.choose_kernels(dtype, **options)
+    assert chosen.linear(torch.randn(8, 8).bfloat16()).struct.format == expected
+    assert ("squeezed" in str(chosen)) == (expected == Format.SQUEEZED_PAIRS)

@@ -69,11 +69,12 @@ class NativeKernels(OneDnnKernels):
         self._int8, self._int16 = int8, int16
         # AMX multiplies several times faster than any vector instruction, and oneDNN uses it.
         self._amx = self._bfloat16 and not int8 and has_amx()
-        self.squeezes = squeeze and self._bfloat16 and library.squeezes
+        self.squeezes = squeeze and self._bfloat16 and not self._amx and library.squeezes
         self._arena = Arena()
 
     def __str__(self) -> str:
         linear = " (linear layers: int8)" * self._int8 + " (linear layers: oneDNN)" * self._amx
+        linear += " (linear layers: squeezed)" * self.squeezes
         return "int16 and " * self._int16 + super().__str__() + linear
 
     def linear(

@@ -7,12 +7,14 @@ import pytest
 import torch
 from transformers import InternVLConfig, InternVLForConditionalGeneration
 
+from benchmarks.limits import weight_bytes
 from tests.support.chats import CAT, QUESTION, ROCKET, ask
 from tests.support.internvl import SPECIAL, TOWERS, InternVlReference, write_original
 from tests.support.processes import ranks_of, serve, tokens
 from tests.support.tiny import byte_level_tokenizer
 from tilewire.errors import StartupError
 from tilewire.model.files import locate
+from tilewire_kernels.choice import choose_kernels
 
 VOCABULARY = 151_674
 TEXT = {
@@ -27,7 +29,7 @@ TEXT = {
 
 
 def write_1b(folder):
-    """Returns the language model's bytes."""
+    """Returns the language model's bytes once loaded, which may squeeze all but its embeddings."""
     config = InternVLConfig(
         text_config=TEXT, vision_config=TOWERS["300M"], tie_word_embeddings=False
     )
@@ -43,7 +45,12 @@ def write_1b(folder):
     write_original(folder, config, tensors, "qwen2", {"type": "dynamic", "factor": 2.0})
     tokenizer = byte_level_tokenizer(SPECIAL, "<|endoftext|>", filler=151_350)
     tokenizer.save_pretrained(folder)
-    return sum(t.nbytes for name, t in tensors.items() if "language" in name or "lm_head" in name)
+    linear = weight_bytes(choose_kernels("auto"))
+    return sum(
+        tensor.numel() * (2 if "embed_tokens" in name else linear)
+        for name, tensor in tensors.items()
+        if "language" in name or "lm_head" in name
+    )
 
 
 def peaks(service):

@@ -61,6 +61,7 @@ INLINE void finish_columns(const LinearCall<T>& call, Matrix<float> sums, Index 
   }
 }
 
+// `call` is a copy, which no store can alias.
 template <Activation THEN, class T>
 INLINE void finish_panels(const LinearCall<T> call, Matrix<float> sums, Index first_row, Index rows,
                           Index column, Index end) {

@@ -66,8 +66,10 @@ class Call:
                 )
             with self._engine.serving(self._request, self, start.admitted):
                 await self._write()
-            self._enter("")
         finally:
+            # An answer often ends by the gateway hanging up: at a stop string, or on reading the
+            # last token before its write has returned here.
+            self._enter("", completed=self._stage == "decode")
             reader.cancel()
             self.abandon_pulls()
             self._noted.set()
@@ -103,9 +105,9 @@ class Call:
     def fail(self, error: RequestError) -> None:
         self._post(error)
 
-    def _enter(self, stage: str) -> None:
+    def _enter(self, stage: str, completed: bool = True) -> None:
         now = time.monotonic()
-        self._variables.run(tracing.stage_ended, self._stage, now - self._since)
+        self._variables.run(tracing.stage_ended, self._stage, now - self._since, completed)
         self._stage, self._since = stage, now
 
     def _post(self, mail: GenerateResponse | RequestError) -> None:

@@ -3,12 +3,13 @@
 import json
 import os
 import re
+import secrets
 import shutil
 import ssl
 import subprocess
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
 import grpc
@@ -244,6 +245,10 @@ def test_status_shows_each_replica_and_the_stranger_has_had_no_traffic(fleet):
     assert "serves another model" in fleet.gateways[0].log.read_text()
 
 
+def spans_of(fleet, trace):
+    return [(tier, span) for tier, span in fleet.collector.spans if span.trace_id.hex() == trace]
+
+
 def test_one_id_and_one_trace_follow_a_request_and_its_words_are_in_neither(fleet):
     trace, parent = "ab" * 16, "cd" * 8
     headers = [("x-request-id", "order-17"), ("traceparent", f"00-{trace}-{parent}-01")]
@@ -255,7 +260,7 @@ def test_one_id_and_one_trace_follow_a_request_and_its_words_are_in_neither(flee
     }
 
     def spans():
-        own = [(tier, span) for tier, span in fleet.collector.spans if span.trace_id.hex() == trace]
+        own = spans_of(fleet, trace)
         names = {tier: {span.name for of, span in own if of == tier} for tier in expected}
         found = [span for _, span in own]
         roots = {s.parent_span_id.hex() for s in found} - {s.span_id.hex() for s in found}
@@ -268,6 +273,33 @@ def test_one_id_and_one_trace_follow_a_request_and_its_words_are_in_neither(flee
     sources = {line["source"] for line in lines if line.get("request_id") == "order-17"}
     assert sources == {"gateway", "encoder", "decoder"}
     assert not re.search("Zanzibar|s3cret", logs + str(found))
+
+
+@pytest.mark.parametrize(
+    ("options", "stages", "timed"),
+    [
+        ({}, {"queue", "prefill", "decode"}, [1, 1, 1]),
+        ({"stop": [*"aeot"], "max_tokens": 900}, {"queue", "prefill", "decode"}, [1, 1, 1]),
+        ({"structured_outputs": {"regex": "("}, "ignore_eos": False}, {"queue"}, [0, 0, 0]),
+    ],
+    ids=["at its length", "at a stop string", "refused"],
+)
+def test_a_decoder_traces_each_stage_begun_and_times_each_completed(fleet, options, stages, timed):
+    def counts():
+        text = "".join(get(f"{decoder.private}/metrics") for decoder in fleet.decoders)
+        name = "tilewire_stage_seconds_count"
+        return [metric(text, name, stage=stage) for stage in ("queue", "prefill", "decode")]
+
+    def names():
+        found = {span.name for tier, span in spans_of(fleet, trace) if tier == "tilewire-decoder"}
+        return "Generate" in found and found  # which ends last
+
+    before, trace = counts(), secrets.token_hex(16)
+    with suppress(grpc.RpcError):
+        headers = [("traceparent", f"00-{trace}-{'cd' * 8}-01")]
+        fleet.doors[0].generate(ask("Hi"), headers=headers, **options)
+    assert wait_until(names, "the decoder's spans") == {"Generate", *stages}
+    assert [new - old for new, old in zip(counts(), before, strict=True)] == timed
 
 
 def test_http_replies_and_errors_carry_the_id(fleet, tiny):

@@ -78,15 +78,16 @@ def span(name: str, encloses: bool = True) -> Iterator[None]:
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
-    """A part of a request's way: a span in its trace, and a time among the metrics."""
+    """A part of a request's way: a span in its trace, and if it completes, a time in metrics."""
     started = time.monotonic()
     with span(name, encloses=False):
         yield
     STAGE_SECONDS.labels(name).observe(time.monotonic() - started)
 
 
-def stage_ended(name: str, seconds: float) -> None:
+def stage_ended(name: str, seconds: float, completed: bool) -> None:
     """The same, for a part that no block of code encloses."""
-    STAGE_SECONDS.labels(name).observe(seconds)
+    if completed:
+        STAGE_SECONDS.labels(name).observe(seconds)
     if _exporter:
         _exporter.start(name, _parent.get({}), request_id.get(), seconds_ago=seconds)[0].end()

@@ -40,7 +40,6 @@ setup(
                 "-fopenmp",
                 "-ffp-contract=fast",
                 "-fno-math-errno",  # or no square root is vectorized
-                "-Wno-maybe-uninitialized",  # GCC 12 warns about its own AVX-512 header
                 *flags,
             ],
             extra_link_args=["-fopenmp"],

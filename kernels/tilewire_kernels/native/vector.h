@@ -8,7 +8,14 @@
 #include <vector>
 
 #ifdef __SSE2__
+// GCC 12 warns about its own AVX-512 header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #define INLINE static inline __attribute__((always_inline))

@@ -115,6 +115,13 @@ def read_data_url(url: str) -> bytes:
     if "%" in payload:
         for escape, character in _ESCAPES.items():
             payload = payload.replace(escape, character)
+    # Spaces may stand for line breaks, but hardly any image is spelled without a single plus.
+    if " " in payload.strip() and "+" not in payload and "-" not in payload:
+        raise RequestError(
+            Reason.INVALID_IMAGE,
+            "its base64 has spaces and no +, as when a web form or query string has turned each + "
+            "into a space; keep each + or write it as %2B, and send no spaces",
+        )
     digits = payload.translate(_TO_PLAIN_BASE64).rstrip("=")
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)

@@ -6,6 +6,7 @@ import gzip
 import http.client
 import json
 import os
+import textwrap
 import threading
 import tracemalloc
 from contextlib import suppress
@@ -17,7 +18,7 @@ import openai
 import pytest
 from PIL import Image
 
-from tests.support.chats import CHATS, QUESTION, ROCKET, ask, saved
+from tests.support.chats import CAT, CHATS, QUESTION, ROCKET, ask, saved
 from tests.support.processes import (
     DEADLINE,
     FREE_PORTS,
@@ -231,6 +232,21 @@ def test_bare_base64_is_told_its_prefix_and_not_taken_for_a_path(gateway, servic
         assert str(error).endswith("or data:image/jpeg;base64,")
 
 
+@pytest.mark.parametrize("space", [" ", "%20"])
+@pytest.mark.parametrize("image", [ROCKET, CAT], ids=len)
+def test_base64_whose_pluses_became_spaces_is_told_so(service, image, space):
+    error = refusal(service, "data:;base64," + base64.b64encode(image).decode().replace("+", space))
+    assert error.reason is Reason.INVALID_IMAGE
+    assert "turned each + into a space" in str(error)
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode])
+def test_spaces_may_stand_for_line_breaks_or_around_base64(encode):
+    lines = textwrap.wrap(encode(ROCKET).decode(), 76, break_on_hyphens=False)
+    assert read_data_url(f"data:;base64,{' '.join(lines)}") == ROCKET
+    assert read_data_url(f"data:;base64, {encode(b'abc').decode()} ") == b"abc"
+
+
 def test_a_path_that_no_file_can_have_is_refused_unread(gateway, folder):
     error = refusal(gateway, f"file://{folder}/{'%2E/' * 10_000}a rocket.jpg")
     assert "its path is over 16,384 characters" in str(error)
@@ -286,7 +302,7 @@ def test_each_limit_names_its_flag(gateway, images, message, param):
 
 
 @pytest.mark.parametrize(
-    ("piece", "digits"), [("ab ", "ab"), ("ab%2B%2f", "ab+/"), ("ab%0D%0a", "ab")]
+    ("piece", "digits"), [("a+ ", "a+"), ("ab%2B%2f", "ab+/"), ("ab%0D%0a", "ab")]
 )
 def test_spaces_and_escapes_in_a_data_url_do_not_multiply_its_memory(piece, digits):
     url = "data:;base64," + piece * 100_000

@@ -40,7 +40,7 @@ _QUESTIONS = [
 ]
 _LEAST_MASS = 1e-6
 
-Position = dict[str, float]  # log probabilities of the likeliest tokens, the likeliest first
+Position = dict[str, float]  # log probabilities of the likeliest tokens, the chosen one first
 
 
 def _photos() -> Iterator[bytes]:
@@ -60,11 +60,12 @@ def _answer(url: str, image: bytes, question: str) -> list[Position]:
     )
     with urllib.request.urlopen(request, timeout=600) as response:
         positions = json.load(response)["choices"][0]["logprobs"]["content"]
-    return [{str(top["bytes"]): top["logprob"] for top in at["top_logprobs"]} for at in positions]
+    # Where two tokens tie, the answer may go on with the one that is listed second.
+    return [{str(t["bytes"]): t["logprob"] for t in (at, *at["top_logprobs"])} for at in positions]
 
 
 def _pairs(exact: list[Position], found: list[Position]) -> Iterator[tuple[bool, float]]:
-    """Whether the likeliest tokens agree, and the KL divergence."""
+    """Whether the chosen tokens agree, and the KL divergence."""
     for one, other in zip(exact, found, strict=False):
         shared = [(math.exp(one[token]), math.exp(other[token])) for token in one if token in other]
         rest = [max(_LEAST_MASS, 1 - sum(pair[side] for pair in shared)) for side in (0, 1)]

@@ -80,7 +80,7 @@ class LanguageModel:
         if kernels.device.type == "cuda":
             # cuBLAS takes a far slower path when the logits' rows are not 16 bytes apart.
             head = torch.nn.functional.pad(head, (0, 0, 0, -len(head) % 8))
-        self._head = kernels.linear(head)
+        self._head = kernels.head(head)
         del head
         # Kept in the stored type: only the rows that a step looks up are converted.
         self._table = weights("embed", shard.vocabulary).to(

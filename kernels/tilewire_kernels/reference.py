@@ -105,6 +105,13 @@ class Kernels:
 
         return layer
 
+    def head(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """The layer that gives logits, in float32 where a backend can keep its sums so.
+
+        In bfloat16 a logit over 16 moves in steps of an eighth, and the likeliest two often tie.
+        """
+        return self.linear(weight)
+
     def activate(self, x: Tensor, activation: Activation | None) -> Tensor:
         if activation == "gelu":
             return functional.gelu(x)

@@ -76,6 +76,17 @@ def test_linear(kernels, dtype, activation, stored):
         assert_close(layer(x, residual), exact(x.double(), residual.double()), dtype)
 
 
+@pytest.mark.parametrize("name", [*LIBRARIES, WIDE])
+@pytest.mark.parametrize("form", [{}, {"squeeze": True}, {"int8": True}], ids=str)
+def test_a_native_head_does_not_round_its_logits(dtype, name, form):
+    kernels = NativeKernels(dtype, native_library(name), **form)
+    given = rounded if "int8" in form else torch.Tensor.double
+    for rows, depth, columns in [(1, 1, 2), (1, 900, 70), (7, 64, 259), (397, 130, 6)]:
+        weight, x = torch.randn(columns, depth) / depth**0.5, torch.randn(rows, depth)
+        weight, x = weight.to(dtype), x.to(dtype)
+        assert_close(kernels.head(weight)(x), given(x) @ given(weight).T, torch.float32)
+
+
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu_gate"])
 def test_activations_at_extremes(kernels, dtype, activation):
     x = torch.tensor([[-1e4], [-90.0], [-8.0], [0.0], [8.0], [90.0], [1e4], [torch.nan]]).to(dtype)

@@ -46,7 +46,7 @@ static void dot_task(const LinearCall<T>& call, Rectangle task) {
       const Index row = strip * Dot::ROWS, height = std::min(Dot::ROWS, rows - row);
       for (Index r = first_row + row; r < first_row + row + height; ++r) {
         const Index offset = r * call.columns + panel * call.panel_columns();
-        __builtin_prefetch(call.out + offset, 1);
+        __builtin_prefetch(call.out + (offset << call.unrounded), 1);
         if (call.residual) __builtin_prefetch(call.residual + offset);
       }
       const Prefetch ahead(reinterpret_cast<const char*>(weights) + lead + strip * share, step);

@@ -16,6 +16,7 @@ struct LinearLayer {
   Index depth, columns;
   Activation activation;
   Format format;
+  Index unrounded;  // `out` takes floats, though x is bfloat16. It then has no residual.
 
   // A gated panel holds LANES gates, then their values.
   Index panel_columns() const { return activation == SILU_GATE ? LANES : PANEL; }
@@ -74,6 +75,11 @@ INLINE void finish_panels(const LinearCall<T> call, Matrix<float> sums, Index fi
 template <class T>
 static void finish(const LinearCall<T>& call, Matrix<float> sums, Index first_row, Index rows,
                    Index first_panel, Index panels) {
+  if constexpr (std::is_same_v<T, Bfloat16>)
+    if (call.unrounded) {
+      const LinearCall<float> wide{call, nullptr, nullptr, (float*)call.out, call.rows};
+      return finish(wide, sums, first_row, rows, first_panel, panels);
+    }
   const Index first = first_panel * call.panel_columns();
   const Index end = std::min(call.columns, first + panels * call.panel_columns());
   switch (call.activation) {

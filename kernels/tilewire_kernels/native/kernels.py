@@ -88,8 +88,18 @@ class NativeKernels(OneDnnKernels):
             return super().linear(weight, bias, activation, scale)
         return self._panel_linear(weight, bias, activation, scale)
 
+    def head(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        if self._amx:
+            return super().head(weight)
+        return self._panel_linear(weight, None, None, None, torch.float32)
+
     def _panel_linear(
-        self, weight: Tensor, bias: Tensor | None, then: Activation | None, scale: Tensor | None
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        then: Activation | None,
+        scale: Tensor | None,
+        out_dtype: torch.dtype | None = None,
     ) -> PanelLinear:
         if self._int8:
             form = Format.INT8_QUADS
@@ -103,7 +113,10 @@ class NativeKernels(OneDnnKernels):
             form = Format.WIDENED_BFLOAT16
         else:
             form = Format.FLOATS
-        return PanelLinear(self._library, self._arena, self.dtype, form, weight, bias, then, scale)
+        library, arena, dtype = self._library, self._arena, self.dtype
+        return PanelLinear(
+            library, arena, dtype, form, weight, bias, then, scale, out_dtype or dtype
+        )
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         x = x.contiguous()

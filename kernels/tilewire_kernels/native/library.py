@@ -26,7 +26,7 @@ class NormStruct(ctypes.Structure):
 class LinearStruct(ctypes.Structure):
     _fields_ = (
         *_fields(_POINTER, "weights bias scale"),
-        *_fields(_INDEX, "depth columns activation format"),
+        *_fields(_INDEX, "depth columns activation format unrounded"),
     )
 
 

@@ -22,10 +22,12 @@ class PanelLinear:
         bias: Tensor | None,
         activation: Activation | None,
         scale: Tensor | None,
+        out_dtype: torch.dtype,
     ) -> None:
+        """`out_dtype` is `dtype`, or float32 for a layer that is never given a residual."""
         parts = weight.chunk(2) if activation == "silu_gate" else (weight,)
         self._multiply = library.linear
-        self._dtype = dtype
+        self._dtype, self._out_dtype = dtype, out_dtype
         self._columns, self._depth = parts[0].shape
         packed, form = pack(parts, library, form, arena)
         self._tensors = [  # the struct only points at them
@@ -34,12 +36,12 @@ class PanelLinear:
         ]
         code = _ACTIVATION_CODES[activation]
         self.struct = LinearStruct(
-            *map(address, self._tensors), self._depth, self._columns, code, form
+            *map(address, self._tensors), self._depth, self._columns, code, form, out_dtype != dtype
         )
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         (rows, depth), dtype = x.shape, self._dtype
-        out = torch.empty(rows, self._columns, dtype=dtype)
+        out = torch.empty(rows, self._columns, dtype=self._out_dtype)
         if depth != self._depth or (residual is not None and residual.shape != out.shape):
             raise ValueError(f"{x.shape} does not fit a {self._depth} to {self._columns} layer")
         x = x.to(dtype).contiguous()

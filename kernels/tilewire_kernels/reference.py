@@ -69,6 +69,7 @@ class Kernels:
     def __init__(self, dtype: torch.dtype, device: torch.device | None = None) -> None:
         self.name = "reference"
         self.dtype = dtype
+        self.stream_dtype = dtype  # of a language model's residual stream, where roundings add up
         self.device = device or torch.device("cpu")
         self.transfers = transfers_for(self.device)
         # Kernels that are compiled where they run, each with the flag that avoids it.
@@ -146,7 +147,7 @@ class Kernels:
         project = self.linear(weight, bias, scale=scale)
 
         def layer(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-            stream = total(project(x)).add_(residual) if total else project(x, residual)
+            stream = residual + total(project(x)) if total else project(x, residual)
             return stream, self.norm(stream, norm) if norm else stream
 
         return layer
@@ -161,6 +162,7 @@ class Kernels:
             caches: Sequence[KvCache],
             batch: PagedBatch,
         ) -> Tensor:
+            stream = stream.to(self.stream_dtype)
             for layer, cache in zip(layers, caches, strict=True):
                 qkv = layer.qkv(normed)
                 mixed = self.paged_attention(qkv, rotation, cache, batch, layer.head_norms)

@@ -227,6 +227,28 @@ def test_layers_in_one_call_equal_the_same_one_by_one(dtype, name, head_norms):
     assert_close(one_by_one, run_layers(EXACT, Kernels.stack, head_norms), dtype)
 
 
+@pytest.mark.parametrize("name", LIBRARIES)
+@pytest.mark.parametrize("total", [None, torch.clone], ids=["one rank", "summed"])
+def test_a_bfloat16_models_stream_keeps_what_each_layer_adds_however_little(name, total):
+    kernels = NativeKernels(torch.bfloat16, LIBRARIES[name])
+    norm = Norm(kernels.parameter(torch.ones(2)), None, 1e-6)
+
+    def adding(bias):
+        return kernels.rejoin(torch.zeros(2, 32), torch.tensor(bias), None, norm, total)
+
+    qkv = kernels.linear(torch.zeros(3 * 32, 2))
+    gate_up = kernels.linear(torch.zeros(2 * 32, 2), activation="silu_gate")
+    layers = [  # 1,024 + 1 is 1,024 in bfloat16
+        DecoderLayer(qkv, None, adding([0, 1.0]), gate_up, adding([0, 1.0])),
+        DecoderLayer(qkv, None, adding([0, -1024.0]), gate_up, adding([0, 0.0])),
+    ]
+    caches = [kernels.kv_cache(1, 1, 32) for _ in layers]
+    batch = PagedBatch.of([(0, 1, [0])], kernels.transfers)
+    x = kernels.parameter(torch.tensor([[2, 1024]]))
+    normed = kernels.stack(layers, 1, 32)(x, x.clone(), torch.ones(1, 32), caches, batch)
+    assert normed.tolist() == [[1, 1]]
+
+
 @pytest.mark.skipif(not (LIBRARIES and can_prepack(torch.bfloat16)), reason="no bfloat16 here")
 def test_the_mix_of_kernels_that_amx_gets(monkeypatch):
     monkeypatch.setattr(native_kernels, "has_amx", lambda: True)

@@ -22,8 +22,8 @@ struct Prefetch {
   }
 };
 
-template <class Dot, class T>
-static void dot_task(const LinearCall<T>& call, Rectangle task) {
+template <class Dot, class T, class Out>
+static void dot_task(const LinearCall<T, Out>& call, Rectangle task) {
   const Index first_row = task.first_row, rows = task.rows;
   const Index groups = divide_up(call.depth, Dot::GROUP), strips = divide_up(rows, Dot::ROWS);
   auto* inputs = scratch<typename Dot::Inputs>(strips * groups);
@@ -46,7 +46,7 @@ static void dot_task(const LinearCall<T>& call, Rectangle task) {
       const Index row = strip * Dot::ROWS, height = std::min(Dot::ROWS, rows - row);
       for (Index r = first_row + row; r < first_row + row + height; ++r) {
         const Index offset = r * call.columns + panel * call.panel_columns();
-        __builtin_prefetch(call.out + (offset << call.unrounded), 1);
+        __builtin_prefetch(call.out + offset, 1);
         if (call.residual) __builtin_prefetch(call.residual + offset);
       }
       const Prefetch ahead(reinterpret_cast<const char*>(weights) + lead + strip * share, step);
@@ -58,8 +58,8 @@ static void dot_task(const LinearCall<T>& call, Rectangle task) {
   }
 }
 
-template <class Dot, class T>
-static void dot_linear(Team& team, const LinearCall<T>& call) {
+template <class Dot, class T, class Out>
+static void dot_linear(Team& team, const LinearCall<T, Out>& call) {
   const Index strip_bytes = divide_up(call.depth, Dot::GROUP) * sizeof(typename Dot::Inputs);
   const Index task_strips = std::clamp<Index>(TASK_INPUT_BYTES / strip_bytes, 4, 16);
   share_rectangles(team, call.rows, Dot::ROWS, task_strips, call.panels(),

@@ -16,17 +16,17 @@ struct LinearLayer {
   Index depth, columns;
   Activation activation;
   Format format;
-  Index unrounded;  // `out` takes floats, though x is bfloat16. It then has no residual.
 
   // A gated panel holds LANES gates, then their values.
   Index panel_columns() const { return activation == SILU_GATE ? LANES : PANEL; }
   Index panels() const { return divide_up(columns, panel_columns()); }
 };
 
-template <class T>
+template <class T, class Out = T>
 struct LinearCall : LinearLayer {
-  const T *x, *residual;
-  T* out;  // may be `residual`
+  const T* x;
+  const Out* residual;
+  Out* out;  // may be `residual`
   Index rows;
 };
 
@@ -46,8 +46,8 @@ INLINE Floats gelu(Floats x) {
 }
 
 // For one vector of columns, of which `count` exist.
-template <Activation THEN, class T>
-INLINE void finish_columns(const LinearCall<T>& call, Matrix<float> sums, Index first_row,
+template <Activation THEN, class T, class Out>
+INLINE void finish_columns(const LinearCall<T, Out>& call, Matrix<float> sums, Index first_row,
                            Index rows, Index column, Index count) {
   const Floats bias = call.bias ? load(call.bias + column, count) : Floats{};
   const Floats scale = call.scale ? load(call.scale + column, count) : splat(1.f);
@@ -63,23 +63,18 @@ INLINE void finish_columns(const LinearCall<T>& call, Matrix<float> sums, Index 
 }
 
 // `call` is a copy, which no store can alias.
-template <Activation THEN, class T>
-INLINE void finish_panels(const LinearCall<T> call, Matrix<float> sums, Index first_row, Index rows,
-                          Index column, Index end) {
+template <Activation THEN, class T, class Out>
+INLINE void finish_panels(const LinearCall<T, Out> call, Matrix<float> sums, Index first_row,
+                          Index rows, Index column, Index end) {
   for (; column + LANES <= end; column += LANES, sums.data += THEN == SILU_GATE ? PANEL : LANES)
     finish_columns<THEN>(call, sums, first_row, rows, column, LANES);
   if (column < end) finish_columns<THEN>(call, sums, first_row, rows, column, end - column);
 }
 
 // Turns the sums of some rows and panels into output.
-template <class T>
-static void finish(const LinearCall<T>& call, Matrix<float> sums, Index first_row, Index rows,
+template <class T, class Out>
+static void finish(const LinearCall<T, Out>& call, Matrix<float> sums, Index first_row, Index rows,
                    Index first_panel, Index panels) {
-  if constexpr (std::is_same_v<T, Bfloat16>)
-    if (call.unrounded) {
-      const LinearCall<float> wide{call, nullptr, nullptr, (float*)call.out, call.rows};
-      return finish(wide, sums, first_row, rows, first_panel, panels);
-    }
   const Index first = first_panel * call.panel_columns();
   const Index end = std::min(call.columns, first + panels * call.panel_columns());
   switch (call.activation) {

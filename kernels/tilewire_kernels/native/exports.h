@@ -11,6 +11,12 @@ static void with_type(bool bfloat16, Call call) {
   bfloat16 ? call(Bfloat16{}) : call(float{});
 }
 
+// With `wide`, the second type is float even beside bfloat16.
+template <class Call>
+static void with_types(bool bfloat16, bool wide, Call call) {
+  with_type(bfloat16, [&](auto element) { wide ? call(element, float{}) : call(element, element); });
+}
+
 extern "C" {
 
 Index tilewire_lanes() { return LANES; }
@@ -27,11 +33,12 @@ Index tilewire_suits_cpu() {
 }
 
 void tilewire_linear(const LinearLayer* layer, const void* x, const void* residual, void* out,
-                     Index rows, Index bfloat16) {
-  with_type(bfloat16, [&](auto element) {
+                     Index rows, Index bfloat16, Index wide_out) {
+  with_types(bfloat16, wide_out, [&](auto element, auto output) {
     using T = decltype(element);
+    using Out = decltype(output);
     Team::run(true, [&](Team& team) {
-      linear(team, *layer, (const T*)x, (const T*)residual, (T*)out, rows);
+      linear(team, *layer, (const T*)x, (const Out*)residual, (Out*)out, rows);
     });
   });
 }
@@ -47,11 +54,12 @@ Index tilewire_squeeze(const uint16_t* weights, SqueezedGroup* groups, Index cou
 #endif
 
 void tilewire_norm(const Norm* norm, const void* x, void* out, Index rows, Index width,
-                   Index bfloat16) {
-  with_type(bfloat16, [&](auto element) {
+                   Index bfloat16, Index wide_x) {
+  with_types(bfloat16, wide_x, [&](auto element, auto input) {
     using T = decltype(element);
+    using In = decltype(input);
     Team::run(rows > NORM_ROWS,
-              [&](Team& team) { normalize(team, *norm, (const T*)x, (T*)out, rows, width); });
+              [&](Team& team) { normalize(team, *norm, (const In*)x, (T*)out, rows, width); });
   });
 }
 
@@ -82,10 +90,10 @@ void tilewire_draw(const Draw* draws, const float* logits, Index* tokens, Index 
 }
 
 void tilewire_stack(const DecoderLayer* layers, void* const* caches, const Batch* batch,
-                    void* stream, void* normed, Index count, Index bfloat16) {
+                    float* stream, void* normed, Index count, Index bfloat16) {
   with_type(bfloat16, [&](auto element) {
     using T = decltype(element);
-    run_stack(layers, count, (T* const*)caches, *batch, (T*)stream, (T*)normed);
+    run_stack(layers, count, (T* const*)caches, *batch, stream, (T*)normed);
   });
 }
 }

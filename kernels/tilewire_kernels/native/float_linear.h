@@ -17,9 +17,9 @@ static const float* widened(const Bfloat16* x, Index count) {
   return wide;
 }
 
-template <class W, class T>
-static void float_task(const LinearCall<T>& call, Index first_row, Index rows, Index first_panel,
-                       Index panels) {
+template <class W, class T, class Out>
+static void float_task(const LinearCall<T, Out>& call, Index first_row, Index rows,
+                       Index first_panel, Index panels) {
   const W* weights = static_cast<const W*>(call.weights);
   alignas(64) float storage[TASK_ROWS * TASK_COLUMNS];
   const Matrix<float> sums{storage, TASK_COLUMNS};
@@ -45,8 +45,8 @@ static void float_task(const LinearCall<T>& call, Index first_row, Index rows, I
   }
 }
 
-template <class W, class T>
-static void float_linear(Team& team, const LinearCall<T>& call) {
+template <class W, class T, class Out>
+static void float_linear(Team& team, const LinearCall<T, Out>& call) {
   const Index panels = call.panels(), threads = team.threads;
   const Index strips = divide_up(call.rows, STRIP_ROWS);
   const Index down = divide_up(call.rows, TASK_ROWS);

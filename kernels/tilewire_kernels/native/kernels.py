@@ -4,6 +4,7 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -70,6 +71,7 @@ class NativeKernels(OneDnnKernels):
         # AMX multiplies several times faster than any vector instruction, and oneDNN uses it.
         self._amx = self._bfloat16 and not int8 and has_amx()
         self.squeezes = squeeze and self._bfloat16 and not self._amx and library.squeezes
+        self.stream_dtype = dtype if self._amx else torch.float32
         self._arena = Arena()
 
     def __str__(self) -> str:
@@ -91,15 +93,10 @@ class NativeKernels(OneDnnKernels):
     def head(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         if self._amx:
             return super().head(weight)
-        return self._panel_linear(weight, None, None, None, torch.float32)
+        return partial(self._panel_linear(weight, None, None, None), wide=True)
 
     def _panel_linear(
-        self,
-        weight: Tensor,
-        bias: Tensor | None,
-        then: Activation | None,
-        scale: Tensor | None,
-        out_dtype: torch.dtype | None = None,
+        self, weight: Tensor, bias: Tensor | None, then: Activation | None, scale: Tensor | None
     ) -> PanelLinear:
         if self._int8:
             form = Format.INT8_QUADS
@@ -113,15 +110,12 @@ class NativeKernels(OneDnnKernels):
             form = Format.WIDENED_BFLOAT16
         else:
             form = Format.FLOATS
-        library, arena, dtype = self._library, self._arena, self.dtype
-        return PanelLinear(
-            library, arena, dtype, form, weight, bias, then, scale, out_dtype or dtype
-        )
+        return PanelLinear(self._library, self._arena, self.dtype, form, weight, bias, then, scale)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        x = x.contiguous()
-        out = torch.empty_like(x)
-        self._library.norm(_norm(norm), x.data_ptr(), out.data_ptr(), *x.shape, self._bfloat16)
+        x, out = x.contiguous(), torch.empty(x.shape, dtype=self.dtype)
+        types = self._bfloat16, x.dtype == torch.float32
+        self._library.norm(_norm(norm), x.data_ptr(), out.data_ptr(), *x.shape, *types)
         return out
 
     def rejoin(
@@ -149,7 +143,7 @@ class NativeKernels(OneDnnKernels):
             caches: Sequence[KvCache],
             batch: PagedBatch,
         ) -> Tensor:
-            stream, normed = stream.contiguous(), normed.contiguous()
+            stream, normed = stream.float().contiguous(), normed.contiguous()
             pages = [part.data_ptr() for cache in caches for part in (cache.keys, cache.values)]
             self._library.stack(
                 array,

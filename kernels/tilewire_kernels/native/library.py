@@ -26,7 +26,7 @@ class NormStruct(ctypes.Structure):
 class LinearStruct(ctypes.Structure):
     _fields_ = (
         *_fields(_POINTER, "weights bias scale"),
-        *_fields(_INDEX, "depth columns activation format unrounded"),
+        *_fields(_INDEX, "depth columns activation format"),
     )
 
 
@@ -76,13 +76,13 @@ class NativeLibrary:
             ctypes.POINTER, (LinearStruct, NormStruct, HeadsStruct, BatchStruct, LayerStruct)
         )
         self.linear = library.tilewire_linear
-        self.linear.argtypes = [linear] + [_POINTER] * 3 + [_INDEX] * 2
+        self.linear.argtypes = [linear] + [_POINTER] * 3 + [_INDEX] * 3
         self.squeezes = hasattr(library, "tilewire_squeeze")  # its weights: see squeezed.h
         if self.squeezes:
             self.squeeze = library.tilewire_squeeze
             self.squeeze.argtypes = [_POINTER, _POINTER, _INDEX]
         self.norm = library.tilewire_norm
-        self.norm.argtypes = [norm] + [_POINTER] * 2 + [_INDEX] * 3
+        self.norm.argtypes = [norm] + [_POINTER] * 2 + [_INDEX] * 4
         self.attention = library.tilewire_attention
         self.attention.argtypes = [heads, batch] + [_POINTER] * 4 + [_INDEX]
         self.int16_tile_attention = library.tilewire_int16_tile_attention

@@ -12,10 +12,10 @@
 #endif
 #endif
 
-template <class T>
-static void linear(Team& team, const LinearLayer& layer, const T* x, const T* residual, T* out,
+template <class T, class Out>
+static void linear(Team& team, const LinearLayer& layer, const T* x, const Out* residual, Out* out,
                    Index rows) {
-  const LinearCall<T> call{layer, x, residual, out, rows};
+  const LinearCall<T, Out> call{layer, x, residual, out, rows};
   if (layer.format == FLOATS) float_linear<float>(team, call);
   if (layer.format == WIDENED_BFLOAT16) float_linear<PairedBfloat16>(team, call);
   if (layer.format == INT8_QUADS) dot_linear<Int8Quads>(team, call);

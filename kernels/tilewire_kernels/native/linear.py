@@ -22,12 +22,10 @@ class PanelLinear:
         bias: Tensor | None,
         activation: Activation | None,
         scale: Tensor | None,
-        out_dtype: torch.dtype,
     ) -> None:
-        """`out_dtype` is `dtype`, or float32 for a layer that is never given a residual."""
         parts = weight.chunk(2) if activation == "silu_gate" else (weight,)
         self._multiply = library.linear
-        self._dtype, self._out_dtype = dtype, out_dtype
+        self._dtype = dtype
         self._columns, self._depth = parts[0].shape
         packed, form = pack(parts, library, form, arena)
         self._tensors = [  # the struct only points at them
@@ -36,16 +34,18 @@ class PanelLinear:
         ]
         code = _ACTIVATION_CODES[activation]
         self.struct = LinearStruct(
-            *map(address, self._tensors), self._depth, self._columns, code, form, out_dtype != dtype
+            *map(address, self._tensors), self._depth, self._columns, code, form
         )
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None, wide: bool = False) -> Tensor:
+        """With `wide`, or a residual in float32, the sums are not rounded to the layer's dtype."""
         (rows, depth), dtype = x.shape, self._dtype
-        out = torch.empty(rows, self._columns, dtype=self._out_dtype)
+        wide = wide or (residual is not None and residual.dtype == torch.float32)
+        out = torch.empty(rows, self._columns, dtype=torch.float32 if wide else dtype)
         if depth != self._depth or (residual is not None and residual.shape != out.shape):
             raise ValueError(f"{x.shape} does not fit a {self._depth} to {self._columns} layer")
         x = x.to(dtype).contiguous()
-        residual = None if residual is None else residual.to(dtype).contiguous()
-        bfloat16 = dtype == torch.bfloat16
-        self._multiply(self.struct, x.data_ptr(), address(residual), out.data_ptr(), rows, bfloat16)
+        residual = None if residual is None else residual.to(out.dtype).contiguous()
+        addresses = x.data_ptr(), address(residual), out.data_ptr()
+        self._multiply(self.struct, *addresses, rows, dtype == torch.bfloat16, wide)
         return out

@@ -7,14 +7,14 @@
 
 constexpr Index NORM_ROWS = 32;  // in a task
 
-// A layer norm if it has a bias, otherwise an RMS norm. Both arrays have the type of the rows.
+// A layer norm if it has a bias, otherwise an RMS norm. Both arrays have the type of the output.
 struct Norm {
   const void *weight, *bias;
   float epsilon;
 };
 
-template <class T>
-static void normalize_row(const Norm& norm, const T* x, T* out, Index width) {
+template <class In, class T>
+static void normalize_row(const Norm& norm, const In* x, T* out, Index width) {
   const T *weight = static_cast<const T*>(norm.weight), *bias = static_cast<const T*>(norm.bias);
   Floats sum{}, squares{}, lanes;
   for (int lane = 0; lane < LANES; ++lane) lanes[lane] = lane;
@@ -33,8 +33,8 @@ static void normalize_row(const Norm& norm, const T* x, T* out, Index width) {
   }
 }
 
-template <class T>
-static void normalize(Team& team, const Norm& norm, const T* x, T* out, Index rows, Index width) {
+template <class In, class T>
+static void normalize(Team& team, const Norm& norm, const In* x, T* out, Index rows, Index width) {
   team.share(divide_up(rows, NORM_ROWS), [&](Index task) {
     for (Index row = task * NORM_ROWS; row < std::min(rows, (task + 1) * NORM_ROWS); ++row)
       normalize_row(norm, x + row * width, out + row * width, width);

@@ -14,19 +14,19 @@ struct DecoderLayer {
 // caches: each layer's keys, then its values. `stream` and `normed` are updated in place.
 template <class T>
 static void run_stack(const DecoderLayer* layers, Index count, T* const* caches, const Batch& batch,
-                      T* stream, T* normed) {
+                      float* stream, T* normed) {
   const Index rows = batch.tokens(), width = layers->qkv.depth;
   T* qkv = scratch<T, struct Qkv>(rows * layers->qkv.columns);
   T* inner = scratch<T, struct Inner>(rows * std::max(layers->out.depth, layers->down.depth));
   Team::run(true, [&](Team& team) {
     for (Index i = 0; i < count; ++i) {
       const DecoderLayer& layer = layers[i];
-      linear<T>(team, layer.qkv, normed, nullptr, qkv, rows);
+      linear<T, T>(team, layer.qkv, normed, nullptr, qkv, rows);
       attention<T>(team, {layer.heads, qkv, caches[2 * i], caches[2 * i + 1], inner}, batch);
-      linear<T>(team, layer.out, inner, stream, stream, rows);
+      linear(team, layer.out, inner, stream, stream, rows);
       normalize(team, layer.mlp_norm, stream, normed, rows, width);
-      linear<T>(team, layer.gate_up, normed, nullptr, inner, rows);
-      linear<T>(team, layer.down, inner, stream, stream, rows);
+      linear<T, T>(team, layer.gate_up, normed, nullptr, inner, rows);
+      linear(team, layer.down, inner, stream, stream, rows);
       normalize(team, layer.next_norm, stream, normed, rows, width);
     }
   });

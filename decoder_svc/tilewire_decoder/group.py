@@ -67,9 +67,13 @@ class Group:
             dist.broadcast(x, 0)
 
     def sum(self, x: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(x)
-        return x
+        if self.size == 1:
+            return x
+        # gloo's order of additions depends on the batch. In float32, those of a few 16-bit values
+        # are all but exact, and the order no longer shows. Two values have only one order.
+        wide = x.float() if self.size > 2 and x.is_cpu else x
+        dist.all_reduce(wide)
+        return x if wide is x else x.copy_(wide)
 
     def join_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """Every rank's columns side by side, on rank 0. The others get their own back."""

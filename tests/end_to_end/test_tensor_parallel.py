@@ -16,6 +16,7 @@ from tests.support.fleet import free_port
 from tests.support.internvl import InternVl
 from tests.support.pipeline import Pipeline
 from tests.support.processes import (
+    DEADLINE,
     FREE_PORTS,
     Service,
     assert_all_end,
@@ -41,6 +42,32 @@ REAL_HEAD_LAYOUTS = [
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     return [InternVl(tmp_path_factory.mktemp("heads"), **layout) for layout in REAL_HEAD_LAYOUTS]
+
+
+_SUM_OF_ROWS = """
+import sys, torch
+from tilewire_decoder.group import Group
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+group = Group(torch.device("cpu"), rank, size, sys.argv[3])
+shares = torch.randn(size, 8, 576, generator=torch.Generator().manual_seed(0)).bfloat16()
+sums = [group.sum(shares[rank, :rows].clone()) for rows in (1, 8)]
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
+exact = shares.double().sum(0).bfloat16()
+print([torch.equal(each, exact[: len(each)]) for each in sums])
+"""
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_bfloat16_row_sums_to_the_same_alone_and_in_a_batch(tmp_path, size):
+    arguments = str(size), (tmp_path / "meeting").as_uri()
+    with ExitStack() as stack:
+        ranks = []
+        for rank in range(size):
+            command = [sys.executable, "-c", _SUM_OF_ROWS, str(rank), *arguments]
+            ranks.append(stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)))
+            stack.callback(ranks[-1].kill)
+        assert {each.communicate(timeout=DEADLINE)[0] for each in ranks} == {b"[True, True]\n"}
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 8])

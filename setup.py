@@ -1,6 +1,7 @@
 """What pyproject.toml cannot say: packages in several folders, and kernels by architecture."""
 
 import platform
+import runpy
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -13,6 +14,7 @@ ROOTS = {
     "tilewire_kernels": "kernels/tilewire_kernels",
 }
 NATIVE = Path(ROOTS["tilewire_kernels"], "native")
+CHECKSUM = runpy.run_path(str(NATIVE / "sources.py"))["checksum"]()
 
 builds: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
@@ -33,6 +35,7 @@ setup(
             f"tilewire_kernels.native._{name}",
             sources=[str(NATIVE / f"{name}.cpp")],
             depends=[str(header) for header in [*NATIVE.glob("*.h"), *NATIVE.glob("*.cpp")]],
+            define_macros=[("CHECKSUM", str(CHECKSUM))],
             extra_compile_args=[
                 "-std=c++17",
                 "-O3",

@@ -8,6 +8,7 @@ import torch
 
 from tests.support.builds import LIBRARIES
 from tilewire_kernels import choice
+from tilewire_kernels.native import library
 
 
 @pytest.mark.parametrize(
@@ -109,3 +110,13 @@ def test_int8_warns_where_it_slows_a_tower(monkeypatch, caplog, vnni):
     monkeypatch.setattr(choice, "runnable_libraries", lambda: [library])
     choice.choose_kernels("float32", quantization="int8", for_tower=True)
     assert ("images take longer" in caplog.text) != vnni
+
+
+@pytest.mark.skipif(not library.runnable_libraries(), reason="the native kernels are not built")
+def test_a_build_from_other_sources_is_not_used(monkeypatch, caplog):
+    find, current = library.runnable_libraries.__wrapped__, library.checksum()
+    monkeypatch.setattr(library, "checksum", lambda: 0)  # an install without headers
+    assert (len(find()), caplog.text) == (len(library.runnable_libraries()), "")
+    monkeypatch.setattr(library, "checksum", lambda: current + 1)
+    assert find() == []
+    assert "built from other sources" in caplog.text

@@ -19,6 +19,9 @@ static void with_types(bool bfloat16, bool wide, Call call) {
 
 extern "C" {
 
+#ifdef CHECKSUM
+Index tilewire_checksum() { return CHECKSUM; }  // see sources.py
+#endif
 Index tilewire_lanes() { return LANES; }
 Index tilewire_crosses() { return int16::CROSSES; }
 Index tilewire_int16_panels() { return int16::layers::PANELS; }

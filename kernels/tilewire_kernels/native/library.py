@@ -1,12 +1,17 @@
 """Finds the compiled kernels that this CPU can run, and binds them."""
 
 import ctypes
+import logging
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import torch  # first, so that the kernels join torch's OpenMP threads and start none of their own
+
+from tilewire_kernels.native.sources import checksum
+
+logger = logging.getLogger(__name__)
 
 _POINTER, _INDEX = ctypes.c_void_p, ctypes.c_int64
 
@@ -104,8 +109,21 @@ def runnable_libraries() -> Sequence[NativeLibrary]:
         if torch.cpu._is_avx512_bf16_supported():
             names[:0] = _WITH_BFLOAT16
     specs = {name: find_spec(f"{__package__}._{name}") for name in names}
-    built = [NativeLibrary(name, s.origin) for name, s in specs.items() if s and s.origin]
+    paths = {name: spec.origin for name, spec in specs.items() if spec and spec.origin}
+    built = [NativeLibrary(name, path) for name, path in paths.items() if _is_current(path)]
+    if len(built) < len(paths):
+        logger.warning(
+            "native kernels that were built from other sources are not used; "
+            "rebuild them with pip install --editable ."
+        )
     return sorted(built, key=lambda library: not library.suits_cpu)
+
+
+def _is_current(path: str) -> bool:
+    """After a `git pull`, an older build would misread its arguments, and answers be garbled."""
+    built_from = getattr(ctypes.CDLL(path), "tilewire_checksum", None)
+    expected = checksum()
+    return not expected or (built_from is not None and built_from() & 0xFFFFFFFF == expected)
 
 
 def address(tensor: torch.Tensor | None) -> int | None:

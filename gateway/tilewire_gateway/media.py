@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 import string
 import time
 from collections.abc import Callable
@@ -115,12 +116,11 @@ def read_data_url(url: str) -> bytes:
     if "%" in payload:
         for escape, character in _ESCAPES.items():
             payload = payload.replace(escape, character)
-    # Spaces may stand for line breaks, but hardly any image is spelled without a single plus.
-    if " " in payload.strip() and "+" not in payload and "-" not in payload:
+    if "+" not in payload and "-" not in payload and _has_scattered_spaces(payload.strip()):
         raise RequestError(
             Reason.INVALID_IMAGE,
-            "its base64 has spaces and no +, as when a web form or query string has turned each + "
-            "into a space; keep each + or write it as %2B, and send no spaces",
+            "its base64 has scattered spaces and no +, as when a web form or query string has "
+            "turned each + into a space; keep each + or write it as %2B",
         )
     digits = payload.translate(_TO_PLAIN_BASE64).rstrip("=")
     try:
@@ -128,3 +128,11 @@ def read_data_url(url: str) -> bytes:
     except ValueError as error:
         message = f"it is not valid base64 ({error}); put only the encoded file after the comma"
         raise RequestError(Reason.INVALID_IMAGE, message) from None
+
+
+def _has_scattered_spaces(text: str) -> bool:
+    """As opposed to those that break or indent lines of one length."""
+    if " " not in text or not (gap := re.search(r"\s+", text)):
+        return False
+    breaks = text[gap.start() :: gap.end()]
+    return not breaks.isspace() or text.count(" ") != len(breaks) * gap[0].count(" ")

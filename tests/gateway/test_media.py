@@ -233,18 +233,20 @@ def test_bare_base64_is_told_its_prefix_and_not_taken_for_a_path(gateway, servic
 
 
 @pytest.mark.parametrize("space", [" ", "%20"])
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
 @pytest.mark.parametrize("image", [ROCKET, CAT], ids=len)
-def test_base64_whose_pluses_became_spaces_is_told_so(service, image, space):
-    error = refusal(service, "data:;base64," + base64.b64encode(image).decode().replace("+", space))
+def test_base64_whose_pluses_became_spaces_is_told_so(service, image, encode, space):
+    error = refusal(service, "data:;base64," + encode(image).decode().replace("+", space))
     assert error.reason is Reason.INVALID_IMAGE
     assert "turned each + into a space" in str(error)
 
 
 @pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode])
-def test_spaces_may_stand_for_line_breaks_or_around_base64(encode):
-    lines = textwrap.wrap(encode(ROCKET).decode(), 76, break_on_hyphens=False)
-    assert read_data_url(f"data:;base64,{' '.join(lines)}") == ROCKET
-    assert read_data_url(f"data:;base64, {encode(b'abc').decode()} ") == b"abc"
+@pytest.mark.parametrize("gap", [" ", "\n    ", " \r\n"], ids=repr)
+def test_spaces_may_break_or_indent_lines_even_of_base64_without_a_plus(encode, gap):
+    for data in ROCKET, *map(bytes, range(1, 200)):
+        lines = textwrap.wrap(encode(data).decode(), 76, break_on_hyphens=False)
+        assert read_data_url(f"data:;base64,{gap}{gap.join(lines)}{gap}") == data
 
 
 def test_a_path_that_no_file_can_have_is_refused_unread(gateway, folder):
@@ -302,7 +304,7 @@ def test_each_limit_names_its_flag(gateway, images, message, param):
 
 
 @pytest.mark.parametrize(
-    ("piece", "digits"), [("a+ ", "a+"), ("ab%2B%2f", "ab+/"), ("ab%0D%0a", "ab")]
+    ("piece", "digits"), [("ab ", "ab"), ("ab%2B%2f", "ab+/"), ("ab%0D%0a", "ab")]
 )
 def test_spaces_and_escapes_in_a_data_url_do_not_multiply_its_memory(piece, digits):
     url = "data:;base64," + piece * 100_000

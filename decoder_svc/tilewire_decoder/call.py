@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -69,7 +70,7 @@ class Call:
         finally:
             # An answer often ends by the gateway hanging up: at a stop string, or on reading the
             # last token before its write has returned here.
-            self._enter("", completed=self._stage == "decode")
+            self._enter("", completed=self._stage == "decode", error=sys.exception())
             reader.cancel()
             self.abandon_pulls()
             self._noted.set()
@@ -105,9 +106,11 @@ class Call:
     def fail(self, error: RequestError) -> None:
         self._post(error)
 
-    def _enter(self, stage: str, completed: bool = True) -> None:
+    def _enter(
+        self, stage: str, completed: bool = True, error: BaseException | None = None
+    ) -> None:
         now = time.monotonic()
-        self._variables.run(tracing.stage_ended, self._stage, now - self._since, completed)
+        self._variables.run(tracing.stage_ended, self._stage, now - self._since, completed, error)
         self._stage, self._since = stage, now
 
     def _post(self, mail: GenerateResponse | RequestError) -> None:

@@ -276,15 +276,22 @@ def test_one_id_and_one_trace_follow_a_request_and_its_words_are_in_neither(flee
 
 
 @pytest.mark.parametrize(
-    ("options", "stages", "timed"),
+    ("options", "stages", "timed", "status"),
     [
-        ({}, {"queue", "prefill", "decode"}, [1, 1, 1]),
-        ({"stop": [*"aeot"], "max_tokens": 900}, {"queue", "prefill", "decode"}, [1, 1, 1]),
-        ({"structured_outputs": {"regex": "("}, "ignore_eos": False}, {"queue"}, [0, 0, 0]),
+        ({}, {"queue", "prefill", "decode"}, [1, 1, 1], ""),
+        ({"stop": [*"aeot"], "max_tokens": 900}, {"queue", "prefill", "decode"}, [1, 1, 1], ""),
+        (
+            {"structured_outputs": {"regex": "("}, "ignore_eos": False},
+            {"queue"},
+            [0, 0, 0],
+            "INVALID_REQUEST",
+        ),
     ],
     ids=["at its length", "at a stop string", "refused"],
 )
-def test_a_decoder_traces_each_stage_begun_and_times_each_completed(fleet, options, stages, timed):
+def test_a_decoder_traces_each_stage_begun_and_times_each_completed(
+    fleet, options, stages, timed, status
+):
     def counts():
         text = "".join(get(f"{decoder.private}/metrics") for decoder in fleet.decoders)
         name = "tilewire_stage_seconds_count"
@@ -300,6 +307,8 @@ def test_a_decoder_traces_each_stage_begun_and_times_each_completed(fleet, optio
         fleet.doors[0].generate(ask("Hi"), headers=headers, **options)
     assert wait_until(names, "the decoder's spans") == {"Generate", *stages}
     assert [new - old for new, old in zip(counts(), before, strict=True)] == timed
+    queue = next(span for _, span in spans_of(fleet, trace) if span.name == "queue")
+    assert queue.status.message == status
 
 
 def test_http_replies_and_errors_carry_the_id(fleet, tiny):

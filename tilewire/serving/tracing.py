@@ -68,9 +68,7 @@ def span(name: str, encloses: bool = True) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # Only its kind, since a message may quote the request.
-        kind = error.reason.name if isinstance(error, RequestError) else type(error).__name__
-        _exporter.fail(own, kind)
+        _exporter.fail(own, _kind_of(error))
         raise
     finally:
         own.end()
@@ -85,9 +83,17 @@ def stage(name: str) -> Iterator[None]:
     STAGE_SECONDS.labels(name).observe(time.monotonic() - started)
 
 
-def stage_ended(name: str, seconds: float, completed: bool) -> None:
+def stage_ended(name: str, seconds: float, completed: bool, error: BaseException | None) -> None:
     """The same, for a part that no block of code encloses."""
     if completed:
         STAGE_SECONDS.labels(name).observe(seconds)
     if _exporter:
-        _exporter.start(name, _parent.get({}), request_id.get(), seconds_ago=seconds)[0].end()
+        own, _ = _exporter.start(name, _parent.get({}), request_id.get(), seconds_ago=seconds)
+        if isinstance(error, Exception):
+            _exporter.fail(own, _kind_of(error))
+        own.end()
+
+
+def _kind_of(error: Exception) -> str:
+    """Not its message, which may quote the request."""
+    return error.reason.name if isinstance(error, RequestError) else type(error).__name__

@@ -66,8 +66,10 @@ def open_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Iterator[OpenImage]
             f"send one of {', '.join(FORMATS)}, HEIC",
         ) from None
     except Exception as error:  # Pillow's readers raise many types on damaged files
+        # These two only mean a read past the end, in words that tell a user nothing.
+        detail = "" if isinstance(error, struct.error | IndexError) else f" ({error})"
         raise RequestError(
-            Reason.INVALID_IMAGE, f"the file is damaged or cut short ({error}); send it again"
+            Reason.INVALID_IMAGE, f"the file is damaged or cut short{detail}; send it again"
         ) from error
 
 

@@ -1,3 +1,4 @@
+import re
 import struct
 import subprocess
 import sys
@@ -148,6 +149,14 @@ def test_no_format_is_decoded_for_the_plan(photo, monkeypatch):
 def test_a_truncated_file_of_any_format_is_refused(photo, share):
     with pytest.raises(RequestError, match=r"cut short|not an image"):
         decode(photo[: int(len(photo) * share)])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_file_cut_inside_its_header_is_refused_in_plain_words(photo):
+    for length in range(100):
+        with pytest.raises(RequestError, match=r"cut short|not an image") as refusal:
+            decode(photo[:length])
+        assert not re.search("unpack|index out of range", str(refusal.value))
 
 
 def test_the_pixel_limit_is_exact_in_every_format(photo):

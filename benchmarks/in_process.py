@@ -17,6 +17,7 @@ from tests.support.real_shapes import write_config
 from tilewire.model.opening import OpenModel, open_model
 from tilewire.planning.costs import decode_bytes, step_weights, tower_flops
 from tilewire.sampling import Sampling
+from tilewire.serving.heap import keep_freed_memory
 from tilewire.serving.lifetime import settle_heap
 from tilewire_decoder.runner import Runner as DecoderRunner
 from tilewire_decoder.scheduling.blocks import BlockPool
@@ -38,6 +39,7 @@ def _internvl(scratch: Path) -> OpenModel:
 
 
 def towers(rounds: int, scratch: Path) -> Iterator[Limited]:
+    keep_freed_memory()  # as an encoder does
     for name, model in ("SmolVLM's", open_model(MODEL)), ("InternViT-300M", _internvl(scratch)):
         runner, side = (
             EncoderRunner(model, choose_kernels("auto", CPU, for_tower=True)),

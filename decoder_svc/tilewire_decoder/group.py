@@ -17,7 +17,7 @@ class Group:
     """Its own timeouts cover only the start. The watchdog times the steps, from outside."""
 
     def __init__(
-        self, device: torch.device, rank: int = 0, size: int = 1, meeting: str = ""
+        self, device: torch.device, rank: int = 0, size: int = 1, store: dist.Store | None = None
     ) -> None:
         self.rank = rank
         self.size = size
@@ -25,7 +25,7 @@ class Group:
         if size > 1:
             timeout = timedelta(seconds=START_SECONDS)
             backend = collective_backend(device)
-            dist.init_process_group(backend, meeting, timeout, world_size=size, rank=rank)
+            dist.init_process_group(backend, None, timeout, size, rank, store)
             # Plans travel on the CPU, where waiting for one keeps no device busy.
             self._control = (
                 None if backend == "gloo" else dist.new_group(timeout=timeout, backend="gloo")
@@ -36,7 +36,12 @@ class Group:
         if self.size > 1:
             own = torch.tensor(list(digest(settings)), dtype=torch.uint8)
             everyone = [torch.empty_like(own) for _ in range(self.size)]
-            dist.all_gather(everyone, own, group=self._control)
+            try:
+                dist.all_gather(everyone, own, group=self._control)
+            except RuntimeError as error:
+                raise StartupError(
+                    f"rank {self.rank} lost another rank while starting; see that one's log"
+                ) from error
             if others := [rank for rank, theirs in enumerate(everyone) if not theirs.equal(own)]:
                 raise StartupError(
                     f"rank {self.rank} has {settings}, but ranks {others} differ; "

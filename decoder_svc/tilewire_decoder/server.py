@@ -26,8 +26,8 @@ from tilewire_decoder.call import Call
 from tilewire_decoder.cores import patience, shared_cores
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.engine import Engine
-from tilewire_decoder.group import Group
 from tilewire_decoder.intake import Intake
+from tilewire_decoder.meeting import join
 from tilewire_decoder.rank import Rank
 from tilewire_decoder.runner import Runner
 from tilewire_decoder.scheduling.backlog import Bounds, queued_tokens
@@ -36,6 +36,7 @@ from tilewire_decoder.scheduling.buffer import EmbeddingBuffer
 from tilewire_decoder.scheduling.scheduler import Scheduler
 from tilewire_kernels.choice import UnavailableError, choose_device, choose_kernels
 from tilewire_kernels.paging import BLOCK_SIZE
+from tilewire_kernels.reference import Kernels
 
 if TYPE_CHECKING:
     from tilewire_decoder.grammars.compiler import Compiler
@@ -86,22 +87,27 @@ def _buffer(description: Description, rank: Rank) -> EmbeddingBuffer:
     return EmbeddingBuffer(capacity_bytes // row_bytes)
 
 
-def _load(model: OpenModel, settings: DecoderSettings, place: RankPlace) -> Rank:
+def _kernels(settings: DecoderSettings, place: RankPlace) -> Kernels:
     ids = settings.device_ids
     if ids is not None and place.local_rank >= len(ids):
         raise StartupError(f"--device-ids names {len(ids)} GPUs; name one for each rank here")
+    return choose_kernels(
+        settings.dtype,
+        choose_device(settings.device, ids[place.local_rank] if ids else place.local_rank),
+        settings.attention_backend,
+        settings.disable_kernel,
+        settings.quantization,
+    )
+
+
+async def _load(
+    model: OpenModel, settings: DecoderSettings, place: RankPlace, thread: ModelThread
+) -> Rank:
+    language, on_step = model.description.language, Progress(place.progress).begin
     with stopping_the_start(UnavailableError, torch.OutOfMemoryError):
-        device = choose_device(settings.device, ids[place.local_rank] if ids else place.local_rank)
-        kernels = choose_kernels(
-            settings.dtype,
-            device,
-            settings.attention_backend,
-            settings.disable_kernel,
-            settings.quantization,
-        )
-        group = Group(device, place.rank, settings.tensor_parallel_size, place.meeting)
-        on_step = Progress(place.progress).begin
-        return Rank(model.description.language, model.checkpoint, settings, kernels, group, on_step)
+        kernels = await thread.run(_kernels, settings, place)
+        group = await join(kernels.device, settings, place, thread)
+        return await thread.run(Rank, language, model.checkpoint, settings, kernels, group, on_step)
 
 
 async def _follow(rank: Rank, thread: ModelThread) -> None:
@@ -120,7 +126,7 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
         await worker.check_ports()
     model = open_model(settings.model, settings.load_format, settings.lora)
     description, language, thread = model.description, model.description.language, worker.thread
-    rank = await thread.run(_load, model, settings, place)
+    rank = await _load(model, settings, place, thread)
     if place.rank:
         return await _follow(rank, thread)
     keep_freed_memory()

@@ -58,7 +58,6 @@ def test_with_all_secrets_and_a_decoder_on_two_nodes_an_image_is_answered(
         )
         own = {
             "LWS_LEADER_ADDRESS": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
             "MASTER_PORT": free_port(),
         }
         for index, role in enumerate(("leaderTemplate", "workerTemplate")):

@@ -1,6 +1,5 @@
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -29,6 +28,7 @@ from tests.support.processes import (
 )
 from tests.support.ranks import CPU, NEXT_MODEL
 from tilewire_decoder.group import Group
+from tilewire_decoder.meeting import meet
 
 REAL_HEAD_LAYOUTS = [
     {"heads": (14, 2)},
@@ -47,8 +47,9 @@ def models(tmp_path_factory):
 _SUM_OF_ROWS = """
 import sys, torch
 from tilewire_decoder.group import Group
+from tilewire_decoder.meeting import meet
 rank, size = int(sys.argv[1]), int(sys.argv[2])
-group = Group(torch.device("cpu"), rank, size, sys.argv[3])
+group = Group(torch.device("cpu"), rank, size, meet(sys.argv[3], rank, size))
 shares = torch.randn(size, 8, 576, generator=torch.Generator().manual_seed(0)).bfloat16()
 sums = [group.sum(shares[rank, :rows].clone()) for rows in (1, 8)]
 torch.distributed.barrier()
@@ -90,7 +91,7 @@ def test_every_size_gives_the_logits_and_tokens_of_transformers(models, tmp_path
             stack.callback(follower.kill)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        group = Group(CPU, 0, size, meeting)
+        group = Group(CPU, 0, size, meet(meeting, 0, size))
         if size > 1:
             stack.callback(torch.distributed.destroy_process_group)
         for model in models:
@@ -186,8 +187,7 @@ def assert_decoder_answers(internvl, address):
     assert tokens(response) == internvl.answer(CHATS["no image"]).tokens
 
 
-def test_a_group_across_two_nodes_answers_and_ends_as_one(internvl, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+def test_a_group_across_two_nodes_answers_and_ends_as_one(internvl):
     flags = [
         "--tp=2",
         "--nnodes=2",
@@ -204,8 +204,7 @@ def test_a_group_across_two_nodes_answers_and_ends_as_one(internvl, monkeypatch)
         assert first.popen.wait(30) == 1
 
 
-def test_a_group_under_torchrun(internvl, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+def test_a_group_under_torchrun(internvl):
     torchrun = [
         sys.executable,
         "-m",

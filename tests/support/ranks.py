@@ -8,6 +8,7 @@ from tilewire.cli.flags import flag, flag_names
 from tilewire.model.opening import open_model
 from tilewire.settings import DecoderSettings
 from tilewire_decoder.group import Group
+from tilewire_decoder.meeting import meet
 from tilewire_decoder.plan import Plan
 from tilewire_decoder.rank import Rank
 from tilewire_kernels.choice import choose_kernels
@@ -26,7 +27,7 @@ def load_rank(model, group=None, kernels=None, **changes):
 
 if __name__ == "__main__":
     number, size, meeting, *folders = sys.argv[1:]
-    ranks = Group(CPU, int(number), int(size), meeting)
+    ranks = Group(CPU, int(number), int(size), meet(meeting, int(number), int(size)))
     for folder in folders:
         rank = load_rank(open_model(folder), ranks)
         while (plan := Plan.unpack(ranks.share())) != NEXT_MODEL:

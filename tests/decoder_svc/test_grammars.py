@@ -106,6 +106,10 @@ async def test_a_stop_token_cannot_end_an_answer_that_does_not_fit_yet():
     ("form", "message"),
     [
         ({"regex": "(a"}, "unclosed group"),
+        ({"regex": "猫" * 400 + "(a"}, r"used: unclosed group, at '\(a' in a regex; correct"),
+        ({"regex": "a" * 400 + r"\b"}, r"has \\b or another look-around"),
+        ({"json_schema": json.dumps({"pattern": "a" * 400 + "(?=b)"})}, r"look-ahead.* at '\(\?=b"),
+        ({"json_schema": json.dumps({"$ref": "#/" + "a" * 400})}, "does not exist"),
         ({"json_schema": "{"}, "EOF"),
         ({"json_schema": '{"type": "text"}'}, "Invalid type: text"),
         ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),

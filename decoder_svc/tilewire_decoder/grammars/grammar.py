@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tilewire.errors import Reason, RequestError
 from tilewire.v1.inference_pb2 import StructuredOutputs
-from tilewire_decoder.grammars.trial import first_line
+from tilewire_decoder.grammars.trial import problem_in
 
 # Forcing would need the real tokenizer, to spell a fixed string the way that the model learned it.
 _ROOT = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @form'}
@@ -30,7 +30,7 @@ def grammar_text(form: StructuredOutputs) -> str:
             text = LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)
             inner = json.loads(text)["grammars"][0]
     except ValueError as error:
-        raise unusable(first_line(str(error))) from None
+        raise unusable(problem_in(str(error))) from None
     return json.dumps({"grammars": [_ROOT, inner | {"name": "form"}]})
 
 
@@ -57,7 +57,7 @@ class Grammar:
         self._followed = len(answer)
         packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise unusable(first_line(self._matcher.get_error()))
+            raise unusable(problem_in(self._matcher.get_error()))
         allowed = np.unpackbits(packed, count=self._vocabulary + 1, bitorder="little")
         allowed[self._stop_ids] = allowed[-1]
         if not allowed[:-1].any():

@@ -4,6 +4,8 @@ llguidance recurses without a bound: a long chain of $ref overflows its stack an
 A compile cannot be interrupted either. So each new grammar is tried here, where that costs nothing.
 """
 
+import re
+import reprlib
 import resource
 import sys
 import threading
@@ -13,6 +15,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 _STACK_BYTES = 2 << 20  # a quarter of what the decoder's threads have
 _MEMORY_BYTES = 2 << 30
+_MARKED_REGEX = re.compile(r"^ {4}(.*)\n {4}( *)\^[ ^]*\nerror: (.*)", re.MULTILINE)
 
 
 class _Spellings:
@@ -36,17 +39,24 @@ def started_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return matcher
 
 
-def first_line(error: str) -> str:
-    """Without the parser's state, which llguidance appends."""
+def problem_in(error: str) -> str:
+    """In one short line. llguidance quotes the whole form first, and appends its parser's state."""
     if error.startswith("NoExtension"):
         return "no text fits it"
-    return repr(" ".join(error.partition("<state>")[0].split())[:300])
+    if marked := _MARKED_REGEX.search(error):
+        regex, indent, cause = marked.groups()
+        return f"{cause}, at {regex[len(indent) :][:40]!r} in a regex"
+    if "lookarounds not supported yet; " in error:
+        return r"a regex has \b or another look-around, which is not supported"
+    shortener = reprlib.Repr()  # it cuts the middle, and the cause may stand at either end
+    shortener.maxstring = 300
+    return shortener.repr(" ".join(error.partition("<state>")[0].split()))
 
 
 def _try(grammar: str) -> None:
     matcher = started_matcher(tokenizer_of([bytes([byte]) for byte in range(256)]), grammar)
     if matcher.is_error():
-        sys.stdout.buffer.write(first_line(matcher.get_error()).encode())
+        sys.stdout.buffer.write(problem_in(matcher.get_error()).encode())
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -48,6 +50,8 @@ INLINE Floats fused(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__FMA__) && LANES == 8
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__) && LANES == 4
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif

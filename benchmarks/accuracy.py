@@ -19,7 +19,7 @@ from statistics import mean, quantiles
 import click
 from PIL import Image, ImageOps
 
-from benchmarks.engines import started
+from benchmarks.engines import PAST_PROXIES, started
 from benchmarks.stopping import scratch_folder
 from benchmarks.workload import PANORAMA, PHOTOS
 from tilewire.bench.table import markdown
@@ -58,7 +58,7 @@ def _answer(url: str, image: bytes, question: str) -> list[Position]:
     request = urllib.request.Request(
         f"{url.removesuffix('/v1')}/v1/chat/completions", data, {"content-type": "application/json"}
     )
-    with urllib.request.urlopen(request, timeout=600) as response:
+    with PAST_PROXIES.open(request, timeout=600) as response:
         positions = json.load(response)["choices"][0]["logprobs"]["content"]
     # Where two tokens tie, the answer may go on with the one that is listed second.
     return [{str(t["bytes"]): t["logprob"] for t in (at, *at["top_logprobs"])} for at in positions]

@@ -23,6 +23,7 @@ from tilewire.bench.load import closed_loop
 from tilewire.bench.trace import BenchError, Target, Trace
 from tilewire.bench.workload import Question
 
+PAST_PROXIES = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _START_SECONDS, _STOP_SECONDS = 600, 10
 _SETTLE_SECONDS = 1  # frozen in the step that follows its last answer, vLLM times out and ends
 _LOG_TAIL = 2000  # characters
@@ -84,7 +85,7 @@ class Engine:
     def _check_encoders(self) -> None:
         """Tilewire answers text while its encoders still load, which would count in any timing."""
         try:
-            with urllib.request.urlopen(f"{self.url}/status", timeout=60) as response:
+            with PAST_PROXIES.open(f"{self.url}/status", timeout=60) as response:
                 replicas = json.load(response)["replicas"]
         except OSError as error:
             raise BenchError(f"{self.url} is not ready ({error})") from error

@@ -1,4 +1,4 @@
-"""The number of the last step that a rank began, in a file that it shares with its watchdog."""
+"""What a rank tells its watchdog, in a file that they share: its step, and a wish to drain."""
 
 import mmap
 from pathlib import Path
@@ -11,8 +11,8 @@ START_SECONDS = 3600  # for all ranks to meet and load
 class Progress:
     def __init__(self, path: Path) -> None:
         with path.open("a+b") as file:
-            file.truncate(8)
-            self._numbers = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+            file.truncate(16)
+            self._numbers = memoryview(mmap.mmap(file.fileno(), 16)).cast("q")
 
     @property
     def step(self) -> int:
@@ -21,3 +21,10 @@ class Progress:
 
     def begin(self, step: int) -> None:
         self._numbers[0] = step
+
+    @property
+    def wants_drain(self) -> bool:
+        return bool(self._numbers[1])
+
+    def ask_for_drain(self) -> None:
+        self._numbers[1] = 1

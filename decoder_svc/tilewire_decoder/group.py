@@ -22,6 +22,8 @@ class Group:
         self.rank = rank
         self.size = size
         self.device = device
+        self._store = store
+        self._earlier_drains = self._count_drains(0)  # torchrun keeps its store over restarts
         if size > 1:
             timeout = timedelta(seconds=START_SECONDS)
             backend = collective_backend(device)
@@ -47,6 +49,19 @@ class Group:
                     f"rank {self.rank} has {settings}, but ranks {others} differ; "
                     "start every node with the same checkpoint and flags"
                 )
+
+    def ask_for_drain(self) -> None:
+        """From any thread, as is `is_asked_to_drain`: neither takes part in a step."""
+        self._count_drains(1)
+
+    def is_asked_to_drain(self) -> bool:
+        return self._count_drains(0) > self._earlier_drains
+
+    def _count_drains(self, more: int) -> int:
+        try:
+            return self._store.add("drains", more) if self._store else 0
+        except dist.DistError:  # machine 0 has gone, which the next step shows
+            return 0
 
     def share(self, numbers: Sequence[int] = ()) -> Sequence[int]:
         """Returns rank 0's numbers on every rank."""

@@ -35,8 +35,8 @@ async def join(
     except (TimeoutError, RuntimeError) as error:
         cause = str(error).partition("\n")[0] or f"no answer within {seconds:g} s"
         raise StartupError(
-            f"the ranks met, but could not connect through {os.environ.get(_INTERFACE)} ({cause}); "
-            f"open all ports between their machines, or name another interface in {_INTERFACE}"
+            f"the ranks met, but could not connect through {_interface()} ({cause}); check that "
+            f"all still run, open all ports between their machines, or set {_INTERFACE}"
         ) from error
 
 
@@ -55,11 +55,12 @@ def meet(url: str, rank: int, size: int) -> dist.Store:
     except (OSError, dist.DistError) as error:
         cause = str(error).partition("\n")[0]
         raise StartupError(
-            f"the ranks could not meet at {host} ({cause}); check --master-addr and --master-port"
+            f"the ranks could not meet at {host} ({cause}); "
+            "check that machine 0 still runs, and --master-addr and --master-port"
         ) from error
     _use_interface_of(own)
     if afar:
-        logger.info("reaching the other machines through %s", os.environ.get(_INTERFACE))
+        logger.info("all ranks have met, and connect through %s", _interface())
     return dist.PrefixStore("group", store)
 
 
@@ -73,7 +74,7 @@ def _register(store: dist.Store, rank: int, size: int, address: str) -> None:
     if (holder := store.compare_set(f"address/{rank}", "", address).decode()) != address:
         raise StartupError(
             f"the machines at {holder} and {address} both run rank {rank}; "
-            "start them all again, each with a --node-rank of its own"
+            "start them all again, each with a --node-rank of its own and the same --nnodes"
         )
 
 
@@ -89,3 +90,11 @@ def _use_interface_of(address: str) -> None:
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault(_INTERFACE, name)
+
+
+def _interface() -> str:
+    """With its first address, which is the one that gloo takes."""
+    name = os.environ.get(_INTERFACE, "the host's name")
+    entries = psutil.net_if_addrs().get(name.partition(",")[0], ())
+    addresses = (e.address for e in entries if e.family in (socket.AF_INET, socket.AF_INET6))
+    return f"{name} at {next(addresses, 'no address')}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tilewire.errors import Reason, ReplicaLostError, RequestError, StartupError, stopping_the_start
+from tilewire.errors import Reason, RequestError, StartupError, stopping_the_start
 from tilewire.internal.v1 import decoder_pb2, decoder_pb2_grpc
 from tilewire.internal.v1.decoder_pb2 import GenerateRequest
 from tilewire.internal.v1.replica_pb2 import DecoderState, DescribeResponse
@@ -17,13 +17,13 @@ from tilewire.model.opening import OpenModel, open_model
 from tilewire.progress import Progress
 from tilewire.serving.fleet import Fleet
 from tilewire.serving.heap import keep_freed_memory
-from tilewire.serving.lifetime import until_sigterm
 from tilewire.serving.status import Context, errors_as_status
 from tilewire.serving.worker import ModelThread, Worker
 from tilewire.settings import DecoderSettings, RankPlace
 from tilewire_decoder import metrics
 from tilewire_decoder.call import Call
 from tilewire_decoder.cores import patience, shared_cores
+from tilewire_decoder.draining import follow_until_drained, relay_drain
 from tilewire_decoder.encoders import Encoders
 from tilewire_decoder.engine import Engine
 from tilewire_decoder.intake import Intake
@@ -110,16 +110,6 @@ async def _load(
         return await thread.run(Rank, language, model.checkpoint, settings, kernels, group, on_step)
 
 
-async def _follow(rank: Rank, thread: ModelThread) -> None:
-    """A drain is rank 0's to end. The others go on until it has left, which fails their step."""
-    draining = asyncio.create_task(until_sigterm())
-    try:
-        await thread.run(rank.follow)
-    except ReplicaLostError:
-        if not draining.done():
-            raise
-
-
 async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     worker = Worker("decoder", settings)
     if not place.rank:
@@ -128,7 +118,7 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
     description, language, thread = model.description, model.description.language, worker.thread
     rank = await _load(model, settings, place, thread)
     if place.rank:
-        return await _follow(rank, thread)
+        return await follow_until_drained(rank, thread)
     keep_freed_memory()
     runner = Runner(rank, shared_cores(settings, rank.kernels.device))
     await thread.run(runner.self_test)
@@ -169,4 +159,5 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
         describe_replica,
         engine.run,
         fleet.watch,
+        partial(relay_drain, rank.group, place),
     )

@@ -147,9 +147,10 @@ def _with_room(replicas: Sequence[Replica]) -> list[Replica]:
 
 def _none_ready(fleet: Fleet) -> RequestError:
     causes = [f"the one at {r.address} {r.problem}" for r in fleet.listed if r.problem]
-    nothing = "none has been found yet" if fleet.sources else "the gateway was given none"
+    sources = ", ".join(fleet.sources[:_PROBLEMS_SHOWN])
+    nothing = f"none has been found at {sources}" if sources else "the gateway was given none"
     return RequestError(
         Reason.UNAVAILABLE,
         f"no {fleet.tier} is ready ({'; '.join(causes[:_PROBLEMS_SHOWN]) or nothing}); "
-        "try again if one is still loading, or else start one",
+        "try again if one is still loading, or else start one, with a --host that can be reached",
     )

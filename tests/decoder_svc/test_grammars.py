@@ -107,7 +107,9 @@ async def test_a_stop_token_cannot_end_an_answer_that_does_not_fit_yet():
     [
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "猫" * 400 + "(a"}, r"used: unclosed group, at '\(a' in a regex; correct"),
-        ({"regex": "a" * 400 + r"\b"}, r"has \\b or another look-around"),
+        ({"regex": "a" * 400 + r"\b"}, r"has \\b, .* another look-around"),
+        ({"regex": "a$b"}, r"an inner \^ or \$"),
+        ({"json_schema": '{"oneOf": [{"minimum": 1}, {"maximum": 3}]}'}, "needs anyOf instead"),
         ({"json_schema": json.dumps({"pattern": "a" * 400 + "(?=b)"})}, r"look-ahead.* at '\(\?=b"),
         ({"json_schema": json.dumps({"$ref": "#/" + "a" * 400})}, "does not exist"),
         ({"json_schema": "{"}, "EOF"),

@@ -1,17 +1,29 @@
-"""A decoder's ranks on two machines, started as the manual says."""
+"""What loopback would hide: above all, a decoder on two machines, started as the manual says."""
 
+import signal
+import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.support.chats import CHATS
 from tests.support.machines import two_machines
-from tests.support.processes import DEADLINE, FREE_PORTS, Service, started, tokens, wait_until
+from tests.support.processes import (
+    DEADLINE,
+    FREE_PORTS,
+    TILEWIRE,
+    Service,
+    started,
+    text_and_tokens,
+    tokens,
+    wait_until,
+)
 
 GROUP = ["--tp=2", "--nnodes=2", "--master-addr=10.1.0.1"]
 FLAGS = ["--dtype=float32", "--step-timeout=6"]
+NEEDS_IPV6 = pytest.mark.skipif(not Path("/proc/net/if_inet6").exists(), reason="needs IPv6")
 
 
 @pytest.fixture
@@ -34,11 +46,17 @@ def start(machines, internvl, tmp_path):
         yield decoder
 
 
-def assert_answers(internvl, decoder):
+@contextmanager
+def gateway_to(internvl, decoder):
     decoder.logged("rank 0: ready")
     address = f"unix:{decoder.socket}"
     with started("gateway", internvl.original, *FREE_PORTS, f"--decoder={address}") as gateway:
-        response = Service(gateway, [address]).generate(CHATS["no image"])
+        yield Service(gateway, [address])
+
+
+def assert_answers(internvl, decoder):
+    with gateway_to(internvl, decoder) as service:
+        response = service.generate(CHATS["no image"])
     assert tokens(response) == internvl.answer(CHATS["no image"]).tokens
 
 
@@ -58,12 +76,40 @@ def test_they_answer_as_transformers_and_both_end_when_cut_apart(machines, start
         assert "did not end within 6 s" in log
 
 
-@pytest.mark.skipif(not Path("/proc/net/if_inet6").exists(), reason="needs IPv6")
+@NEEDS_IPV6
 def test_a_network_with_ipv6_alone(machines, start, internvl):
     for number, machine in enumerate(machines, 1):
         machine.run("ip -4 address flush wire", f"ip address add fd00::{number}/64 dev wire nodad")
     first, _ = (start(n, *GROUP, "--master-addr=fd00::1", f"--node-rank={n}") for n in range(2))
     assert_answers(internvl, first)
+
+
+@pytest.mark.parametrize("stopped", [0, 1])
+def test_sigterm_on_either_lets_an_answer_finish(start, internvl, stopped):
+    both = [start(n, *GROUP, f"--node-rank={n}", "--drain-timeout=600") for n in range(2)]
+    with gateway_to(internvl, both[0]) as service:
+        stream = service.stream(CHATS["no image"], max_tokens=900)
+        opening = next(stream)
+        service.process.popen.send_signal(signal.SIGSTOP)  # so that the call is still open
+        both[stopped].popen.terminate()
+        both[0].logged("draining 1 calls")
+        service.process.popen.send_signal(signal.SIGCONT)
+        assert len(text_and_tokens([opening, *stream])[1]) == 900
+    assert [both[n].popen.wait(DEADLINE) for n in (0, stopped)] == [0, 0]
+
+
+@NEEDS_IPV6
+def test_a_gateway_on_all_addresses_gives_its_status_past_a_proxy(machines, internvl, monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://10.1.0.2:3128")  # where nothing listens
+    for name in "no_proxy", "NO_PROXY":
+        monkeypatch.delenv(name, raising=False)
+    flags = "--host=::", "--decoder=dns:decoderz:1"
+    with machines[0].start("gateway", internvl.original, *flags) as gateway:
+        gateway.logged("cannot look up")
+        for host in "10.1.0.1", "[::1]":
+            command = [*machines[0].enter, *TILEWIRE, "status", f"{host}:8000"]
+            said = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE).stdout
+            assert "none has been found at dns:decoderz:1" in said
 
 
 def test_torchrun_starts_them_too(start, internvl):
@@ -78,7 +124,7 @@ def test_a_firewall_that_opens_only_the_master_port_is_named_on_both(machines, s
         "ip rule add priority 2 ipproto tcp to 10.1.0.1 blackhole",
     )
     for log in last_words(*(start(n, *GROUP, f"--node-rank={n}") for n in range(2))):
-        assert "could not connect through wire" in log
+        assert "could not connect through wire at 10.1.0." in log
         assert "open all ports between their machines" in log
 
 

@@ -15,6 +15,9 @@ def parsed(name, *arguments):
     ("name", "arguments", "shown"),
     [
         ("max_request_bytes", [], str(MAX_REQUEST_BYTES)),
+        ("host", ["--host=[::]"], "::"),
+        ("master_addr", ["--master-addr=[fd00::1]"], "fd00::1"),
+        ("encoder", ["--encoder=[::1]:1", "--encoder=dns:a.b:2"], "[::1]:1 dns:a.b:2"),
         ("max_image_pixels", [], str(MAX_PIXELS)),
         ("limit_mm_per_prompt", ["--limit-mm-per-prompt=image=4,video=0"], "4"),
         ("limit_mm_per_prompt", ['--limit-mm-per-prompt={"image": {"count": 2}}'], "2"),
@@ -45,6 +48,8 @@ def test_flag_values_reach_the_children_unchanged(name, arguments, shown):
         "--limit-mm-per-prompt=images=4",
         "--limit-mm-per-prompt=image=-1",
         "--max-request-bytes=2GiB",
+        "--master-addr=first:29500",
+        "--decoder=fd00::1:50051",
         "--allowed-media-domains=",
         "--allowed-media-domains=https://a.test",
         "--allowed-media-networks=10.0.0.1/8",

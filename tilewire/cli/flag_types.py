@@ -68,6 +68,21 @@ class Bytes(click.ParamType):  # type: ignore[type-arg]
         return size
 
 
+class Host(click.ParamType):  # type: ignore[type-arg]
+    name = "host"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        host = value.removeprefix("[").removesuffix("]")
+        try:
+            if ":" in host:
+                ipaddress.IPv6Address(host)
+        except ValueError:
+            self.fail(
+                f"{value!r} is not a name or an address; the port has its own flag", param, ctx
+            )
+        return host
+
+
 class Addresses(click.ParamType):  # type: ignore[type-arg]
     name = "host:port"
 
@@ -75,9 +90,9 @@ class Addresses(click.ParamType):  # type: ignore[type-arg]
         return rv.replace(",", " ").split()
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        match = re.fullmatch(r"unix:.+|(?:dns:(?:///)?)?[^\s/,]+:(\d+)", value)
+        match = re.fullmatch(r"unix:.+|(?:(?:dns:(?:///)?)?[^\s/,:]+|\[[^\s/,]+\]):(\d+)", value)
         if not match or int(match[1] or 0) > 65535:
-            examples = "127.0.0.1:50052, or dns:NAME:50052 for all of a name's hosts"
+            examples = "127.0.0.1:50052, [::1]:50052, or dns:NAME:50052 for all of a name's hosts"
             self.fail(f"{value!r} is not an address such as {examples}", param, ctx)
         return value
 

@@ -14,6 +14,7 @@ from tilewire.cli.flag_types import (
     Addresses,
     Bytes,
     DeviceIds,
+    Host,
     ImageLimit,
     Number,
     Several,
@@ -31,7 +32,7 @@ _WAIT, _SECONDS = Number(0, 86400), Number(0, 86400, min_open=True)
 
 # name: (type, default, help)
 _FLAGS: dict[str, tuple[Any, Any, str]] = {
-    "host": (str, "127.0.0.1", "The address to listen on."),
+    "host": (Host(), "127.0.0.1", "The address to listen on."),
     "port": (_PORT, 8000, "The HTTP port; 0 picks a free one."),
     "grpc_port": (_PORT, 50051, "The gRPC port; 0 picks a free one."),
     "metrics_port": (_PORT, None, "A plain HTTP port for /metrics, /health and /live."),
@@ -168,7 +169,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "step_timeout": (Number(2), 120, "Seconds a step may take before its replica exits."),
     "nnodes": (_COUNT, 1, "How many machines a decoder's ranks are spread over."),
     "node_rank": (click.IntRange(0), 0, "Which of those machines this is. Number 0 serves."),
-    "master_addr": (str, "127.0.0.1", "Where those machines meet: machine 0's address."),
+    "master_addr": (Host(), "127.0.0.1", "Where those machines meet: machine 0's address."),
     "master_port": (_PORT, 29500, "The port that they meet on."),
     "max_batch_tiles": (
         _COUNT,

@@ -48,7 +48,9 @@ def _ask(url: str, keys: tuple[str, ...], ca_file: Path | None) -> Any:
         if keys:
             request.add_unredirected_header("Authorization", f"Bearer {keys[0]}")
         context = ssl.create_default_context(cafile=ca_file)
-        with urllib.request.urlopen(request, timeout=_SECONDS, context=context) as response:
+        no_proxy = urllib.request.ProxyHandler({})  # one that is set for downloads
+        opener = urllib.request.build_opener(no_proxy, urllib.request.HTTPSHandler(context=context))
+        with opener.open(request, timeout=_SECONDS) as response:
             report = json.load(response)
         if not (isinstance(report, dict) and "replicas" in report):
             raise ValueError("it is not a Tilewire gateway")

@@ -21,6 +21,7 @@ from tilewire.errors import StartupError
 from tilewire.model.opening import open_model
 from tilewire.progress import START_SECONDS, Progress
 from tilewire.serving.lifetime import until_one_ends, until_sigterm
+from tilewire.serving.rpc import host_and_port
 from tilewire.settings import DecoderSettings
 from tilewire.sharding import plan_shards
 
@@ -72,9 +73,9 @@ async def watch_group(settings: DecoderSettings, logging_flags: dict[str, Any]) 
                 )
             deaths = (_death(rank, child, progress[rank]) for rank, child in ranks.items())
             stall = asyncio.create_task(_stall(progress, settings.step_timeout))
-            await until_one_ends(
-                until_sigterm(), _report_slow_start(progress), asyncio.shield(stall), *deaths
-            )
+            stops = until_sigterm(), _until_a_rank_wants_a_drain(progress)
+            slow_start = _report_slow_start(progress, settings, len(places) == size)
+            await until_one_ends(*stops, slow_start, asyncio.shield(stall), *deaths)
             await until_one_ends(stall, drain([*ranks.values()], settings.drain_timeout))
         finally:
             await stop(ranks.values(), gently=False)  # a frozen rank heeds nothing gentler
@@ -109,12 +110,21 @@ async def _death(rank: int, child: Process, progress: Progress) -> None:
     raise StartupError(f"rank {rank} {ending} {when}")
 
 
-async def _report_slow_start(progress: dict[int, Progress]) -> None:
+async def _until_a_rank_wants_a_drain(progress: dict[int, Progress]) -> None:
+    while not any(each.wants_drain for each in progress.values()):  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _report_slow_start(
+    progress: dict[int, Progress], settings: DecoderSettings, are_all_here: bool
+) -> None:
+    address = host_and_port(settings.master_addr, settings.master_port)
+    what = "load" if are_all_here else f"meet at {address} (--master-addr) and load"
     for seconds in count(_REPORT_SECONDS, _REPORT_SECONDS):
         await asyncio.sleep(_REPORT_SECONDS)
         if not any(each.step for each in progress.values()):
             logger.info(
-                "still waiting for all ranks to meet and load (%d of %d s)", seconds, START_SECONDS
+                "still waiting for all ranks to %s (%d of %d s)", what, seconds, START_SECONDS
             )
 
 

@@ -1,6 +1,7 @@
 """HTTP as every tier sets it up, and the private port for metrics and probes."""
 
 import logging
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -29,7 +30,13 @@ async def http_server(
     try:
         context = identity.context if identity else None
         try:
-            await web.TCPSite(runner, host, port, ssl_context=context, backlog=_BACKLOG).start()
+            if host == "::" and socket.has_dualstack_ipv6():  # with IPv4, as gRPC listens
+                both = socket.create_server(
+                    (host, port), family=socket.AF_INET6, dualstack_ipv6=True
+                )
+                await web.SockSite(runner, both, ssl_context=context, backlog=_BACKLOG).start()
+            else:
+                await web.TCPSite(runner, host, port, ssl_context=context, backlog=_BACKLOG).start()
         except OSError as error:
             raise StartupError(
                 f"cannot listen on {host_and_port(host, port)} for HTTP ({error.strerror}); "

@@ -47,7 +47,9 @@ def problem_in(error: str) -> str:
         regex, indent, cause = marked.groups()
         return f"{cause}, at {regex[len(indent) :][:40]!r} in a regex"
     if "lookarounds not supported yet; " in error:
-        return r"a regex has \b or another look-around, which is not supported"
+        return r"a regex has \b, an inner ^ or $, or another look-around, which is not supported"
+    if "'coerce_one_of'" in error:
+        return "a value may fit two options of a oneOf, which needs anyOf instead"
     shortener = reprlib.Repr()  # it cuts the middle, and the cause may stand at either end
     shortener.maxstring = 300
     return shortener.repr(" ".join(error.partition("<state>")[0].split()))

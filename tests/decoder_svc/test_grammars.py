@@ -112,6 +112,7 @@ async def test_a_stop_token_cannot_end_an_answer_that_does_not_fit_yet():
         ({"json_schema": '{"oneOf": [{"minimum": 1}, {"maximum": 3}]}'}, "needs anyOf instead"),
         ({"json_schema": json.dumps({"pattern": "a" * 400 + "(?=b)"})}, r"look-ahead.* at '\(\?=b"),
         ({"json_schema": json.dumps({"$ref": "#/" + "a" * 400})}, "does not exist"),
+        ({"json_schema": json.dumps({"type": "\n    a\n    ^\nerror: b" + "\r" * 999})}, "used"),
         ({"json_schema": "{"}, "EOF"),
         ({"json_schema": '{"type": "text"}'}, "Invalid type: text"),
         ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),
@@ -123,4 +124,5 @@ async def test_a_stop_token_cannot_end_an_answer_that_does_not_fit_yet():
 async def test_a_bad_form_is_refused_with_its_cause(form, message):
     with pytest.raises(RequestError, match=message) as caught:
         await compiled(**form)
+    assert (str(caught.value).isprintable(), len(str(caught.value)) < 400) == (True, True)
     assert caught.value.reason is Reason.INVALID_REQUEST

@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 _STACK_BYTES = 2 << 20  # a quarter of what the decoder's threads have
 _MEMORY_BYTES = 2 << 30
-_MARKED_REGEX = re.compile(r"^ {4}(.*)\n {4}( *)\^[ ^]*\nerror: (.*)", re.MULTILINE)
+_MARKED_REGEX = re.compile(r"^ {4}(.*)\n {4}( *)\^[ ^]*\nerror: ([ -~]{1,120})", re.MULTILINE)
 
 
 class _Spellings:

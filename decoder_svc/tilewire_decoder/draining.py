@@ -27,11 +27,11 @@ async def follow_until_drained(rank: Rank, thread: ModelThread) -> None:
             raise
 
 
-async def relay_drain(group: Group, place: RankPlace) -> None:
+async def relay_drain(group: Group, place: RankPlace, progress: Progress) -> None:
     """On rank 0. It goes through the watchdog, which must expect its ranks to end."""
     if place.meeting == "env://":  # otherwise all ranks have one watchdog
         while not await asyncio.to_thread(group.is_asked_to_drain):  # noqa: ASYNC110
             await asyncio.sleep(HEARTBEAT_SECONDS)
         logger.info("another rank got SIGTERM, so the group drains")
-        Progress(place.progress).ask_for_drain()
+        progress.ask_for_drain()
     await asyncio.Future()

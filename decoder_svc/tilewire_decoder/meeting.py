@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 from datetime import timedelta
-from ipaddress import ip_address
 
 import psutil
 import torch
@@ -13,6 +12,7 @@ import torch.distributed as dist
 
 from tilewire.errors import StartupError
 from tilewire.progress import START_SECONDS
+from tilewire.serving.tls import is_loopback
 from tilewire.serving.worker import ModelThread
 from tilewire.settings import DecoderSettings, RankPlace
 from tilewire_decoder.group import Group
@@ -50,7 +50,7 @@ def meet(url: str, rank: int, size: int) -> dist.Store:
         _register(store, rank, size, _address_towards(host))
         addresses = [store.get(f"address/{each}").decode() for each in range(size)]
         # Machine 0 may know its own name as 127.0.1.1, so it goes by the others' addresses.
-        afar = [each for each in addresses if not ip_address(each).is_loopback]
+        afar = [each for each in addresses if not is_loopback(each)]
         own = addresses[rank] if addresses[rank] in afar or not afar else _address_towards(afar[0])
     except (OSError, dist.DistError) as error:
         cause = str(error).partition("\n")[0]

@@ -101,9 +101,13 @@ def _kernels(settings: DecoderSettings, place: RankPlace) -> Kernels:
 
 
 async def _load(
-    model: OpenModel, settings: DecoderSettings, place: RankPlace, thread: ModelThread
+    model: OpenModel,
+    settings: DecoderSettings,
+    place: RankPlace,
+    progress: Progress,
+    thread: ModelThread,
 ) -> Rank:
-    language, on_step = model.description.language, Progress(place.progress).begin
+    language, on_step = model.description.language, progress.begin
     with stopping_the_start(UnavailableError, torch.OutOfMemoryError):
         kernels = await thread.run(_kernels, settings, place)
         group = await join(kernels.device, settings, place, thread)
@@ -116,7 +120,8 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
         await worker.check_ports()
     model = open_model(settings.model, settings.load_format, settings.lora)
     description, language, thread = model.description, model.description.language, worker.thread
-    rank = await _load(model, settings, place, thread)
+    progress = Progress(place.progress)
+    rank = await _load(model, settings, place, progress, thread)
     if place.rank:
         return await follow_until_drained(rank, thread)
     keep_freed_memory()
@@ -159,5 +164,5 @@ async def serve(settings: DecoderSettings, place: RankPlace) -> None:
         describe_replica,
         engine.run,
         fleet.watch,
-        partial(relay_drain, rank.group, place),
+        partial(relay_drain, rank.group, place, progress),
     )

@@ -3,7 +3,7 @@
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,12 +12,10 @@ from tests.support.chats import CHATS
 from tests.support.machines import two_machines
 from tests.support.processes import (
     DEADLINE,
-    FREE_PORTS,
     TILEWIRE,
-    Service,
-    started,
+    assert_decoder_answers,
+    gateway_to,
     text_and_tokens,
-    tokens,
     wait_until,
 )
 
@@ -46,18 +44,9 @@ def start(machines, internvl, tmp_path):
         yield decoder
 
 
-@contextmanager
-def gateway_to(internvl, decoder):
+def when_ready(decoder):
     decoder.logged("rank 0: ready")
-    address = f"unix:{decoder.socket}"
-    with started("gateway", internvl.original, *FREE_PORTS, f"--decoder={address}") as gateway:
-        yield Service(gateway, [address])
-
-
-def assert_answers(internvl, decoder):
-    with gateway_to(internvl, decoder) as service:
-        response = service.generate(CHATS["no image"])
-    assert tokens(response) == internvl.answer(CHATS["no image"]).tokens
+    return f"unix:{decoder.socket}"
 
 
 def last_words(*decoders):
@@ -70,7 +59,7 @@ def last_words(*decoders):
 @pytest.mark.parametrize("master", ["10.1.0.1", "first"])
 def test_they_answer_as_transformers_and_both_end_when_cut_apart(machines, start, internvl, master):
     both = [start(n, *GROUP, f"--master-addr={master}", f"--node-rank={n}") for n in range(2)]
-    assert_answers(internvl, both[0])
+    assert_decoder_answers(internvl, when_ready(both[0]))
     machines[1].run("ip route add blackhole 10.1.0.1")  # neither side is told
     for log in last_words(*both):
         assert "did not end within 6 s" in log
@@ -81,13 +70,13 @@ def test_a_network_with_ipv6_alone(machines, start, internvl):
     for number, machine in enumerate(machines, 1):
         machine.run("ip -4 address flush wire", f"ip address add fd00::{number}/64 dev wire nodad")
     first, _ = (start(n, *GROUP, "--master-addr=fd00::1", f"--node-rank={n}") for n in range(2))
-    assert_answers(internvl, first)
+    assert_decoder_answers(internvl, when_ready(first))
 
 
 @pytest.mark.parametrize("stopped", [0, 1])
 def test_sigterm_on_either_lets_an_answer_finish(start, internvl, stopped):
     both = [start(n, *GROUP, f"--node-rank={n}", "--drain-timeout=600") for n in range(2)]
-    with gateway_to(internvl, both[0]) as service:
+    with gateway_to(internvl.original, when_ready(both[0])) as service:
         stream = service.stream(CHATS["no image"], max_tokens=900)
         opening = next(stream)
         service.process.popen.send_signal(signal.SIGSTOP)  # so that the call is still open
@@ -115,7 +104,7 @@ def test_a_gateway_on_all_addresses_gives_its_status_past_a_proxy(machines, inte
 def test_torchrun_starts_them_too(start, internvl):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=first"]
     first, _ = (start(n, program=[*torchrun, f"--node-rank={n}", "-m", "tilewire"]) for n in (0, 1))
-    assert_answers(internvl, first)
+    assert_decoder_answers(internvl, when_ready(first))
 
 
 def test_a_firewall_that_opens_only_the_master_port_is_named_on_both(machines, start):

@@ -16,9 +16,8 @@ from tests.support.internvl import InternVl
 from tests.support.pipeline import Pipeline
 from tests.support.processes import (
     DEADLINE,
-    FREE_PORTS,
-    Service,
     assert_all_end,
+    assert_decoder_answers,
     ranks_of,
     separate_tiers,
     serve,
@@ -179,12 +178,6 @@ def test_a_killed_or_frozen_rank_ends_the_group_and_clients_hear_of_it(
         assert tiers.decoder.popen.wait(30) == 1
         tiers.decoder.logged(message)
         assert_all_end(ranks.values())
-
-
-def assert_decoder_answers(internvl, address):
-    with started("gateway", internvl.original, *FREE_PORTS, f"--decoder={address}") as gateway:
-        response = Service(gateway, [address]).generate(CHATS["no image"])
-    assert tokens(response) == internvl.answer(CHATS["no image"]).tokens
 
 
 def test_a_group_across_two_nodes_answers_and_ends_as_one(internvl):

@@ -14,6 +14,12 @@ _AS_ROOT = [*_UNSHARE, "--map-root-user"]
 _WAIT = ["sh", "-c", "echo && read line"]
 
 
+def require_namespaces(unshare):
+    has_tools = all(map(shutil.which, ["unshare", "nsenter", "ip"]))
+    if not has_tools or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("it needs iproute2, and the right to make namespaces")
+
+
 class Machine:
     def __init__(self, name, hosts, unshare, stack):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -36,9 +42,7 @@ class Machine:
 @contextmanager
 def two_machines(folder):
     """At 10.1.0.1 and 10.1.0.2. As on Debian and Ubuntu, each knows its own name as 127.0.1.1."""
-    has_tools = all(map(shutil.which, ["unshare", "nsenter", "ip"]))
-    if not has_tools or subprocess.run([*_AS_ROOT, "true"]).returncode:
-        pytest.skip("it needs iproute2, and the right to make namespaces")
+    require_namespaces(_AS_ROOT)
     (folder / "first").write_text("127.0.1.1 first\n")
     (folder / "second").write_text("127.0.1.1 second\n10.1.0.1 first\n")
     with ExitStack() as stack:

@@ -15,7 +15,7 @@ from pathlib import Path
 import grpc
 import psutil
 
-from tests.support.chats import messages
+from tests.support.chats import CHATS, messages
 from tests.support.reference import ANSWER_LENGTH
 from tilewire.internal.v1.replica_pb2 import DescribeRequest
 from tilewire.internal.v1.replica_pb2_grpc import ReplicaServiceStub
@@ -198,6 +198,18 @@ def separate_tiers(model, encoders, *decoder_flags, gateway_flags=()):
         service.decoder = process
         with service.channel:
             yield service
+
+
+@contextmanager
+def gateway_to(model, decoder):
+    with started("gateway", model, *FREE_PORTS, f"--decoder={decoder}") as gateway:
+        yield Service(gateway, [decoder])
+
+
+def assert_decoder_answers(internvl, address):
+    with gateway_to(internvl.original, address) as service:
+        response = service.generate(CHATS["no image"])
+    assert tokens(response) == internvl.answer(CHATS["no image"]).tokens
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import socket
+import urllib.request
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -95,7 +96,7 @@ class Fetcher:
             raise RequestError(
                 Reason.FETCH_FAILED,
                 f"{_shown(url)} did not arrive within {seconds:g} s; try again "
-                "or raise --media-fetch-timeout",
+                f"or raise --media-fetch-timeout{_unused_proxy(url)}",
             ) from None
         except (aiohttp.ClientError, ValueError) as error:
             raise _explained(error, url) from None
@@ -157,8 +158,15 @@ def _explained(error: Exception, url: URL) -> RequestError:
     return RequestError(
         Reason.FETCH_FAILED,
         f"{_shown(url)} could not be fetched, as {why} ({type(cause).__name__}); "
-        "check the URL or try again",
+        f"check the URL or try again{_unused_proxy(url)}",
     )
+
+
+def _unused_proxy(url: URL) -> str:
+    """Where a proxy is the only way out, no retry can help."""
+    if url.scheme not in urllib.request.getproxies():
+        return ""
+    return f". The gateway ignores {url.scheme}_proxy; if the host needs it, send the file itself"
 
 
 def _bad(message: str) -> RequestError:

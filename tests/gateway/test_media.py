@@ -194,6 +194,13 @@ def test_a_failed_fetch_says_which_image_and_why_but_no_secret(
     assert "secret" not in str(error) + gateway.process.log.read_text()
 
 
+@pytest.mark.parametrize(
+    ("path", "is_named"), [("promise/5000", True), ("stall", True), ("status/503", False)]
+)
+def test_the_unused_proxy_is_named_unless_the_host_answered(gateway, site, path, is_named):
+    assert ("ignores http_proxy" in str(refusal(gateway, f"{site.url}/{path}"))) == is_named
+
+
 @pytest.mark.parametrize("redirected", [False, True])
 @pytest.mark.parametrize("host", ["127.0.0.2", "0x7f000002", "2130706434", "[::ffff:7f00:2]"])
 def test_a_closed_address_is_never_reached(gateway, site, closed_site, host, redirected):

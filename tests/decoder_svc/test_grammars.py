@@ -30,7 +30,7 @@ INVOICE = {
     "additionalProperties": False,
     "$defs": {"line": {"anyOf": [{"type": "string", "maxLength": 4}, {"enum": ["猫", None]}]}},
 }
-OPTIONS = ["yes", 'say "no"\n', "yes, 猫 😀", "a|b", "/\\"]
+OPTIONS = ["yes", 'say "no"\n', "yes, 猫 😀", "a|b", "/\\", "\x00\t\x7f"]
 CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(20_000)} | {"20000": {"type": "null"}}
 
 
@@ -66,9 +66,26 @@ async def test_every_walk_through_a_schema_fits_it():
     assert len(set(texts)) > 30
 
 
-async def test_every_walk_through_a_regex_matches_it():
-    pattern = r"[0-9]{2}/(ab|é)+\n?"
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"[0-9]{2}/(ab|é)+\n?",
+        "(?x)\r\n\t[0-9]{3}  # area/zone\r\n\t- [0-9]{4}  # number\r\n",
+        "(?x)# first\nabc # last",
+        "(?x: a\n b )\n\tc",
+        r"\\/\/[/]\\",
+        re.escape("".join(map(chr, range(128)))),
+    ],
+    ids=range(6),
+)
+async def test_every_walk_through_a_regex_matches_it(pattern):
     assert all(re.fullmatch(pattern, text) for text in await walks(regex=pattern))
+
+
+async def test_a_verbose_pattern_on_one_line_holds_in_a_schema():
+    schema = {"properties": {"pattern": {"type": "string", "pattern": "(?x)^ a b $"}}}
+    schema |= {"type": "object", "required": ["pattern"], "additionalProperties": False}
+    assert set(await walks(json_schema=json.dumps(schema))) == {'{"pattern": "ab"}'}
 
 
 async def test_walks_reach_every_choice_and_nothing_else():
@@ -108,6 +125,12 @@ async def test_a_stop_token_cannot_end_an_answer_that_does_not_fit_yet():
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "猫" * 400 + "(a"}, r"used: unclosed group, at '\(a' in a regex; correct"),
         ({"regex": "a" * 400 + r"\b"}, r"has \\b, .* another look-around"),
+        ({"regex": "(?i"}, "at the end of a regex"),
+        ({"regex": "abc\\"}, "ends in a lone backslash"),
+        ({"regex": "(?x)a # b\\\nc"}, "ends in a lone backslash"),
+        ({"regex": "(?x)a # b\n[z-a]"}, "used: invalid character class range, .* several lines"),
+        ({"json_schema": json.dumps({"items": {"pattern": "(?x)a # b\nc"}})}, "on one line"),
+        ({"json_schema": json.dumps({"patternProperties": {"(?ix)a\tb": {}}})}, "on one line"),
         ({"regex": "a$b"}, r"an inner \^ or \$"),
         ({"json_schema": '{"oneOf": [{"minimum": 1}, {"maximum": 3}]}'}, "needs anyOf instead"),
         ({"json_schema": json.dumps({"pattern": "a" * 400 + "(?=b)"})}, r"look-ahead.* at '\(\?=b"),

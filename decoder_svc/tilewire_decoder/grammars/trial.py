@@ -16,6 +16,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 _STACK_BYTES = 2 << 20  # a quarter of what the decoder's threads have
 _MEMORY_BYTES = 2 << 30
 _MARKED_REGEX = re.compile(r"^ {4}(.*)\n {4}( *)\^[ ^]*\nerror: ([ -~]{1,120})", re.MULTILINE)
+_BELOW_REGEX_LINES = re.compile(r"^~{79}\n(?:on line .*\n)?error: ([ -~]{1,120})", re.MULTILINE)
 
 
 class _Spellings:
@@ -45,7 +46,10 @@ def problem_in(error: str) -> str:
         return "no text fits it"
     if marked := _MARKED_REGEX.search(error):
         regex, indent, cause = marked.groups()
-        return f"{cause}, at {regex[len(indent) :][:40]!r} in a regex"
+        rest = regex[len(indent) :][:40]
+        return f"{cause}, at {rest!r} in a regex" if rest else f"{cause}, at the end of a regex"
+    if below := _BELOW_REGEX_LINES.search(error):
+        return f"{below[1]}, in a regex of several lines"
     if "lookarounds not supported yet; " in error:
         return r"a regex has \b, an inner ^ or $, or another look-around, which is not supported"
     if "'coerce_one_of'" in error:

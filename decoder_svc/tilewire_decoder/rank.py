@@ -98,8 +98,14 @@ class Rank:
     def follow(self) -> None:
         """The life of every rank but 0."""
         for number in count(1):
+            try:
+                packed = self.group.share()
+            except RuntimeError as error:  # also when machine 0 was stopped on purpose
+                raise ReplicaLostError(
+                    f"another rank stopped or was cut off after step {number - 1}; see its log"
+                ) from error
             with self.guard(number):
-                plan = Plan.unpack(self.group.share())
+                plan = Plan.unpack(packed)
                 if plan.number != number:
                     raise ValueError(f"the plan is for step {plan.number}")
                 self.compute(plan)

@@ -21,6 +21,10 @@ from tests.support.processes import (
 
 GROUP = ["--tp=2", "--nnodes=2", "--master-addr=10.1.0.1"]
 FLAGS = ["--dtype=float32", "--step-timeout=6"]
+HOLD_AFTER_LOADING = """
+import time, tilewire.serving.heap
+tilewire.serving.heap.keep_freed_memory = lambda: print("held", flush=True) or time.sleep(3600)
+"""
 NEEDS_IPV6 = pytest.mark.skipif(not Path("/proc/net/if_inet6").exists(), reason="needs IPv6")
 
 
@@ -85,6 +89,23 @@ def test_sigterm_on_either_lets_an_answer_finish(start, internvl, stopped):
         service.process.popen.send_signal(signal.SIGCONT)
         assert len(text_and_tokens([opening, *stream])[1]) == 900
     assert [both[n].popen.wait(DEADLINE) for n in (0, stopped)] == [0, 0]
+
+
+def test_a_planned_stop_of_machine_0_is_no_failed_step_on_the_other(start):
+    first, second = (start(n, *GROUP, f"--node-rank={n}") for n in range(2))
+    when_ready(first)
+    first.popen.terminate()
+    assert "another rank stopped or was cut off after step" in last_words(second)[0]
+
+
+def test_sigterm_before_the_first_step_waits_for_no_other_machine(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HOLD_AFTER_LOADING)
+    first = start(0, *GROUP, program=["env", f"PYTHONPATH={tmp_path}", *TILEWIRE])
+    second = start(1, *GROUP, "--node-rank=1", "--drain-timeout=600")
+    first.logged("held")
+    second.popen.terminate()
+    assert second.popen.wait(DEADLINE) == 0
+    second.logged("nothing to drain")
 
 
 @NEEDS_IPV6

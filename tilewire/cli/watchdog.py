@@ -76,6 +76,11 @@ async def watch_group(settings: DecoderSettings, logging_flags: dict[str, Any]) 
             stops = until_sigterm(), _until_a_rank_wants_a_drain(progress)
             slow_start = _report_slow_start(progress, settings, len(places) == size)
             await until_one_ends(*stops, slow_start, asyncio.shield(stall), *deaths)
+            if not any(each.step for each in progress.values()):
+                logger.info("stopped while starting, with nothing to drain")
+                return
+            if 0 not in ranks:
+                logger.info("the group drains, and ends when rank 0 has finished its calls")
             await until_one_ends(stall, drain([*ranks.values()], settings.drain_timeout))
         finally:
             await stop(ranks.values(), gently=False)  # a frozen rank heeds nothing gentler

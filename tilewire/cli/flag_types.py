@@ -90,7 +90,8 @@ class Addresses(click.ParamType):  # type: ignore[type-arg]
         return rv.replace(",", " ").split()
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        match = re.fullmatch(r"unix:.+|(?:(?:dns:(?:///)?)?[^\s/,:]+|\[[^\s/,]+\]):(\d+)", value)
+        name, ipv6 = r"(?:dns:(?:///)?)?[^\s/,:\[\]]+", r"\[[\da-fA-F]*:[\da-fA-F:.]+(?:%\S+)?\]"
+        match = re.fullmatch(rf"unix:.+|(?:{name}|{ipv6}):(\d+)", value)
         if not match or int(match[1] or 0) > 65535:
             examples = "127.0.0.1:50052, [::1]:50052, or dns:NAME:50052 for all of a name's hosts"
             self.fail(f"{value!r} is not an address such as {examples}", param, ctx)

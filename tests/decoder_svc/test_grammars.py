@@ -88,6 +88,37 @@ async def test_a_verbose_pattern_on_one_line_holds_in_a_schema():
     assert set(await walks(json_schema=json.dumps(schema))) == {'{"pattern": "ab"}'}
 
 
+@pytest.mark.parametrize(
+    ("bounds", "inside", "outside"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, "0.000001", "0"),
+        ({"exclusiveMinimum": 1.0, "exclusiveMaximum": 1.5}, "1.25", "1"),
+        ({"minimum": -0.1, "exclusiveMaximum": 0}, "-0.05", "-0"),
+        ({"minimum": 2, "exclusiveMinimum": True, "maximum": 2.5}, "2.5", "2"),
+        ({"allOf": [{"exclusiveMaximum": -1}, {"minimum": -1.5}]}, "-1.5", "-1"),
+        ({"type": "integer", "exclusiveMinimum": 0, "maximum": 2**63 - 1}, "1", "0"),
+        ({"type": "integer", "exclusiveMaximum": 8}, "7", "8"),
+    ],
+    ids=str,
+)
+async def test_an_open_bound_is_itself_no_answer(bounds, inside, outside):
+    number = {"type": "number"} | bounds
+    schema = json.dumps({"$ref": "#/$defs/enum", "$defs": {"enum": number}})
+    assert STOP in allowed(await compiled(json_schema=schema), list(inside.encode()))
+    grammar, answer = await compiled(json_schema=schema), []
+    for token in *outside.encode(), STOP:
+        if token not in allowed(grammar, answer):
+            break
+        answer.append(token)
+    assert STOP not in answer
+
+
+async def test_a_value_that_looks_like_a_schema_stays_as_it_is():
+    value = {"exclusiveMinimum": 0, "pattern": "(?x)\n", "id": 2**53}
+    texts = await walks(json_schema=json.dumps({"const": value}))
+    assert all(json.loads(text) == value for text in texts)
+
+
 async def test_walks_reach_every_choice_and_nothing_else():
     assert set(await walks(choice={"options": OPTIONS})) == set(OPTIONS)
 
@@ -129,8 +160,10 @@ async def test_a_stop_token_cannot_end_an_answer_that_does_not_fit_yet():
         ({"regex": "abc\\"}, "ends in a lone backslash"),
         ({"regex": "(?x)a # b\\\nc"}, "ends in a lone backslash"),
         ({"regex": "(?x)a # b\n[z-a]"}, "used: invalid character class range, .* several lines"),
-        ({"json_schema": json.dumps({"items": {"pattern": "(?x)a # b\nc"}})}, "on one line"),
-        ({"json_schema": json.dumps({"patternProperties": {"(?ix)a\tb": {}}})}, "on one line"),
+        ({"json_schema": json.dumps({"items": {"pattern": "(?x)a # b\nc"}})}, "must be one line"),
+        ({"json_schema": json.dumps({"patternProperties": {"(?ix)a\tb": {}}})}, "must be one line"),
+        ({"json_schema": json.dumps({"enum": [1, 2**53 + 1]})}, "9007199254740993 is beyond"),
+        ({"json_schema": json.dumps({"items": {"const": {"id": -(2**60) - 1}}})}, "be a string"),
         ({"regex": "a$b"}, r"an inner \^ or \$"),
         ({"json_schema": '{"oneOf": [{"minimum": 1}, {"maximum": 3}]}'}, "needs anyOf instead"),
         ({"json_schema": json.dumps({"pattern": "a" * 400 + "(?=b)"})}, r"look-ahead.* at '\(\?=b"),

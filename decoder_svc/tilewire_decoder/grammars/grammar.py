@@ -1,7 +1,6 @@
 """A form as an llguidance grammar, and the tokens that it allows next in one answer."""
 
 import json
-import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,15 +8,15 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from tilewire.errors import Reason, RequestError, quoted
+from tilewire.errors import Reason, RequestError
 from tilewire.v1.inference_pb2 import StructuredOutputs
+from tilewire_decoder.grammars.mending import UnsoundError, mend_schema, regex_literal
 from tilewire_decoder.grammars.trial import problem_in
 
 # Forcing would need the real tokenizer, to spell a fixed string the way that the model learned it.
 _ROOT = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @form'}
 # With free whitespace, a model can write nothing else until max_tokens.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_VERBOSE_FLAG = re.compile(r"\(\?[a-zA-Z]*x")
 
 
 def grammar_text(form: StructuredOutputs) -> str:
@@ -26,11 +25,14 @@ def grammar_text(form: StructuredOutputs) -> str:
             options = map(_string_literal, form.choice.options)
             inner = {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(options)}"}
         elif form.HasField("regex"):
-            inner = {"lark_grammar": f"start: {_regex_literal(form.regex)}"}
+            inner = {"lark_grammar": f"start: {regex_literal(form.regex)}"}
         else:
             schema = '{"type": "object"}' if form.json_object else form.json_schema
             text = LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)
-            inner = json.loads(text, object_hook=_with_sound_patterns)["grammars"][0]
+            inner = json.loads(text)["grammars"][0]
+            mend_schema(inner["json_schema"])
+    except UnsoundError as error:
+        raise unusable(str(error)) from None
     except ValueError as error:
         raise unusable(problem_in(str(error))) from None
     return json.dumps({"grammars": [_ROOT, inner | {"name": "form"}]})
@@ -38,27 +40,6 @@ def grammar_text(form: StructuredOutputs) -> str:
 
 def _string_literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark refuses a raw DEL
-
-
-def _regex_literal(regex: str) -> str:
-    """llguidance's own drops a last backslash, and escapes the line breaks that (?x) skips."""
-
-    def escaped(found: re.Match[str]) -> str:
-        if found[0] == "\\" or (found[0] == "\\\n" and is_verbose):  # it may end a comment
-            raise unusable("a line of the regex ends in a lone backslash")
-        return {"/": r"\/", "\\\n": r"\n"}.get(found[0], found[0])
-
-    is_verbose = _VERBOSE_FLAG.search(regex)
-    return "/" + re.sub(r"(?s)\\.?|/", escaped, regex) + "/"
-
-
-def _with_sound_patterns(node: dict[str, Any]) -> dict[str, Any]:
-    """In a schema, that escaping cannot be avoided, and it would change what fits."""
-    by_name = node.get("patternProperties")
-    for regex in node.get("pattern"), *(by_name if isinstance(by_name, dict) else ()):
-        if isinstance(regex, str) and _VERBOSE_FLAG.search(regex) and set(regex) & set("\n\r\t"):
-            raise unusable(f"the (?x) pattern {quoted(regex)} must be on one line, without tabs")
-    return node
 
 
 def unusable(problem: str) -> RequestError:

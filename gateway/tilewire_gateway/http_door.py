@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 
 from tilewire.errors import Reason, RequestError, quoted
 from tilewire.serving import tracing
+from tilewire.serving.connections import close_after, refuse_if_crowded
 from tilewire.serving.http import metrics_response
 from tilewire.serving.status import as_request_error
 from tilewire_gateway import metrics
@@ -84,6 +85,7 @@ class _Routes:
         size = min(http.content_length or 0, http.client_max_size)
         try:
             async with self._entrance.visit(_authorization(http), size) as visit:
+                refuse_if_crowded(http)
                 chat = await asyncio.to_thread(read_chat_request, await _read_body(http, visit))
                 reply = Reply(chat, self._gateway.model_name)
                 with chat.naming_fields_as_sent():
@@ -167,8 +169,7 @@ def http_door(gateway: Gateway, entrance: Entrance, max_request_bytes: int) -> w
     async def finish_headers(_http: web.Request, response: web.StreamResponse) -> None:
         response.headers["X-Request-Id"] = tracing.request_id.get()
         if entrance.calls.draining:  # so that the client's next try reaches another gateway
-            response.force_close()
-            response.headers["Connection"] = "close"
+            close_after(response)
 
     routes = _Routes(gateway, entrance)
     app = web.Application(client_max_size=max_request_bytes, middlewares=[_errors_as_json])

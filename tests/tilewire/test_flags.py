@@ -82,3 +82,23 @@ def test_an_output_that_cannot_be_a_file_is_refused_at_once(
     with pytest.raises(click.BadParameter, match=words):
         option.type.convert(value, option, None)
     assert not option.type.convert("new", option, None).exists()
+
+
+def test_a_kubernetes_service_named_tilewire_sets_no_port(monkeypatch):
+    monkeypatch.setenv("TILEWIRE_PORT", "tcp://10.0.0.1:9000")
+    assert parsed("port") == 8000
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("TILEWIRE_PORT", "http")
+    with pytest.raises(click.BadParameter) as caught:
+        parsed("port")
+    assert "'--port' (or TILEWIRE_PORT)" in caught.value.format_message()
+
+
+@pytest.mark.parametrize("command", ["bench", "batch"])
+def test_a_prompt_from_a_terminal_in_another_encoding_is_refused(command):
+    option = next(each for each in main.commands[command].params if each.name == "prompt")
+    assert option.type("é图") == "é图"
+    with pytest.raises(click.BadParameter, match="set the terminal to UTF-8"):
+        option.type("\udce9")

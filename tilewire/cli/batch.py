@@ -11,7 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from tilewire.cli.flag_types import INPUT_FILE, Number, OutputFile
+from tilewire.cli.flag_types import INPUT_FILE, Number, OutputFile, Text
 from tilewire.cli.flags import TRUST_REMOTE_CODE, flag, option
 from tilewire.cli.process import INTERRUPTED, SOME_FAILED, run_process
 from tilewire.cli.supervisor import supervise
@@ -28,7 +28,12 @@ _OPTIONS = [
     option("server", "Use the server at this gRPC address.", metavar="HOST:PORT"),
     option("tls", "Reach --server over TLS, trusting the system's roots.", is_flag=True),
     option("tls-ca-file", "The same, trusting this CA file.", type=INPUT_FILE),
-    option("prompt", "For inputs that have none of their own.", default="Describe this image."),
+    option(
+        "prompt",
+        "For inputs that have none of their own.",
+        type=Text(),
+        default="Describe this image.",
+    ),
     option("temperature", "0 is greedy.", type=Number(0), default=0.0),
     option("json-schema", "A JSON Schema that each answer must fit.", type=INPUT_FILE),
     option("concurrency", "The most requests at once.", type=click.IntRange(1), default=512),

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from tilewire.cli.flag_types import Number, OutputFile
+from tilewire.cli.flag_types import Number, OutputFile, Text
 from tilewire.cli.flags import flag, option
 from tilewire.cli.process import INTERRUPTED, SOME_FAILED, run_process
 from tilewire.errors import stopping_the_start
@@ -99,7 +99,12 @@ _OPTIONS = [
     ),
     option("num-prompts", "Requests in each load.", type=_COUNT, default=16),
     option("num-warmups", "Untimed requests before all.", type=click.IntRange(0), default=1),
-    option("prompt", "The text, after a number that differs.", default="Describe this image."),
+    option(
+        "prompt",
+        "The text, after a number that differs.",
+        type=Text(),
+        default="Describe this image.",
+    ),
     option("max-tokens", "The length of each answer.", type=_COUNT, default=64),
     option("ignore-eos/--no-ignore-eos", "Ask for answers of that full length.", default=True),
     option(

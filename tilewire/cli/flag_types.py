@@ -68,6 +68,17 @@ class Bytes(click.ParamType):  # type: ignore[type-arg]
         return size
 
 
+class Text(click.ParamType):  # type: ignore[type-arg]
+    name = "text"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            value.encode()
+        except UnicodeError:
+            self.fail("it is not valid text; set the terminal to UTF-8", param, ctx)
+        return value
+
+
 class Host(click.ParamType):  # type: ignore[type-arg]
     name = "host"
 

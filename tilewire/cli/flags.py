@@ -1,6 +1,7 @@
 """Every flag, defined once. A tier takes those that its settings class has fields for."""
 
 import ipaddress
+import os
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
@@ -254,6 +255,17 @@ TRUST_REMOTE_CODE = click.Option(
 )
 
 
+class _Flag(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        # Kubernetes sets such a TILEWIRE_PORT in every pod beside a Service named tilewire.
+        return None if self.type is _PORT and str(value).startswith("tcp://") else value
+
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        given = (f" (or {name})" for name in self.envvar or () if os.environ.get(name))
+        return super().get_error_hint(ctx) + "".join(given)
+
+
 def flag(name: str, **overrides: Any) -> click.Option:
     kind, default, text = _FLAGS[name]
     settings: dict[str, Any] = {
@@ -266,13 +278,13 @@ def flag(name: str, **overrides: Any) -> click.Option:
         "envvar": [f"TILEWIRE_{name.upper()}", *_TORCHRUN_VARIABLES.get(name, [])],
         "show_default": True,
     }
-    return click.Option([_spelling(name), *_SHORT_NAMES.get(name, [])], **settings | overrides)
+    return _Flag([_spelling(name), *_SHORT_NAMES.get(name, [])], **settings | overrides)
 
 
 def option(name: str, text: str, **settings: Any) -> click.Option:
     """A flag that only one command has, with its variable."""
     variable = f"TILEWIRE_{name.split('/')[0].upper().replace('-', '_')}"
-    return click.Option([f"--{name}"], help=text, envvar=[variable], show_default=True, **settings)
+    return _Flag([f"--{name}"], help=text, envvar=[variable], show_default=True, **settings)
 
 
 def flag_names(*settings: type) -> list[str]:

@@ -3,9 +3,33 @@
 import json
 import logging
 import os
+import select
+import sys
 from datetime import UTC, datetime
 
 from tilewire.serving.tracing import request_id
+
+_READER_SECONDS = 1.0
+
+
+def stderr_has_room(seconds: float = _READER_SECONDS) -> bool:
+    return bool(select.select([], [sys.stderr], [], seconds)[1])
+
+
+class _Stderr(logging.StreamHandler):  # type: ignore[type-arg]
+    """Drops lines while nothing reads them, since a write would block the whole process."""
+
+    _dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not stderr_has_room(0 if self._dropped else _READER_SECONDS):
+            self._dropped += 1
+            return
+        if self._dropped:
+            text = f"{self._dropped:,} log lines were dropped, as nothing read stderr"
+            super().emit(logging.makeLogRecord({"msg": text, "levelname": "WARNING"}))
+            self._dropped = 0
+        super().emit(record)
 
 
 class _Text(logging.Formatter):
@@ -42,7 +66,7 @@ def _without_the_quote(record: logging.LogRecord) -> bool:
 
 
 def start_logging(source: str, level: str, log_format: str) -> None:
-    handler = logging.StreamHandler()
+    handler = _Stderr()
     handler.setFormatter((_Json if log_format == "json" else _Text)(source))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)

@@ -11,6 +11,7 @@ import click
 from tilewire.cli.batch import batch_command
 from tilewire.cli.bench import bench
 from tilewire.cli.check import check as check_model
+from tilewire.cli.flag_types import Text
 from tilewire.cli.flags import LOG_FLAGS, TRUST_REMOTE_CODE, flag, flag_names
 from tilewire.cli.plan import plan
 from tilewire.cli.process import INTERRUPTED, run_process
@@ -82,7 +83,7 @@ def main() -> None:
 
 @main.command(params=[*map(flag, [*_RUN_FLAGS, "log_level"]), TRUST_REMOTE_CODE])
 @click.argument("model")
-@click.argument("prompt")
+@click.argument("prompt", type=Text())
 def run(**values: Any) -> None:
     """Print one greedy answer to PROMPT."""
     from tilewire.cli import run as one_answer  # here, to keep the client out of the tiers

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from tilewire.cli.logs import start_logging
+from tilewire.cli.logs import start_logging, stderr_has_room
 from tilewire.errors import RequestError, StartupError
 
 INTERRUPTED = 128 + signal.SIGINT  # the exit status after Ctrl-C
@@ -42,7 +42,7 @@ def run_process(
         except (StartupError, RequestError) as error:
             if log_format == "json":
                 logging.error("%s", error)
-            else:
+            elif stderr_has_room():
                 print(f"{name}: error: {error}", file=sys.stderr)
         except BrokenPipeError:
             status = 128 + signal.SIGPIPE

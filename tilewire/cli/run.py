@@ -16,12 +16,8 @@ from tilewire.serving.rpc import MAX_REQUEST_BYTES
 async def run(
     model: str, prompt: str, image: Sequence[Path], max_tokens: int | None, **values: Any
 ) -> None:
-    try:
-        size = len(prompt.encode())
-    except UnicodeError:
-        raise StartupError("PROMPT is not valid text; set the terminal to UTF-8") from None
     images = [*map(_read_image, image)]
-    size += sum(map(len, images))
+    size = len(prompt.encode()) + sum(map(len, images))
     if size > MAX_REQUEST_BYTES:
         raise StartupError(
             f"the request is {size:,} bytes, over the limit of "
@@ -55,7 +51,18 @@ async def _print_answer(request: Request, address: str) -> None:
         async for piece in pieces:
             text = piece.text if started else piece.text.lstrip()
             started = started or bool(text)
-            print(text, end="", flush=True)
-    print(flush=True)
+            _print(text)
+    _print("\n")
     if piece.usage and piece.choice.finish_reason == "length":
         print(f"(cut off at {piece.usage.completion_tokens:,} tokens)", file=sys.stderr)
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        raise  # as under `head`, which needs no message
+    except OSError as error:
+        raise StartupError(
+            f"cannot write to stdout ({error.strerror}); send it elsewhere"
+        ) from error

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-import tempfile
+import os
 import time
 from asyncio.subprocess import Process
 from collections.abc import Awaitable, Callable
@@ -13,6 +13,8 @@ from typing import Any
 from tilewire.cli.children import drain, fail_when_it_ends, how_it_ended, spawn, stop
 from tilewire.cli.flags import LOG_FLAGS, command_line, flag_names
 from tilewire.cli.placement import count_gpus, place
+from tilewire.cli.surroundings import private_folder
+from tilewire.cli.watchdog import TORCHRUN_VARIABLES
 from tilewire.errors import StartupError
 from tilewire.model.opening import open_model
 from tilewire.progress import START_SECONDS
@@ -47,6 +49,8 @@ class _Child:
             str(self._model),
             *flags,
             *["--report-addresses"] * is_gateway,
+            # This may run inside another program's torchrun job, whose ranks are not ours.
+            environment={n: v for n, v in os.environ.items() if n not in TORCHRUN_VARIABLES},
             reports=is_gateway,
             api_keys=self.values.get("api_key", ()) if is_gateway else (),
         )
@@ -152,7 +156,7 @@ async def supervise(
         )
 
     # Workers listen on sockets in a private folder: no port to clash, none for others to reach.
-    with tempfile.TemporaryDirectory(prefix="tilewire-") as sockets:
+    with private_folder() as sockets:
         try:
             gateway = await start_all(sockets)
             for child in children:

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import os
 import socket
-import tempfile
 import time
 from asyncio.subprocess import Process
 from itertools import count
@@ -17,6 +16,7 @@ from typing import Any
 
 from tilewire.cli.children import drain, how_it_ended, spawn, stop
 from tilewire.cli.flags import LOG_FLAGS, command_line, flag_names
+from tilewire.cli.surroundings import private_folder
 from tilewire.errors import StartupError
 from tilewire.model.opening import open_model
 from tilewire.progress import START_SECONDS, Progress
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS, _REPORT_SECONDS = 0.1, 30
 _LONGEST_POLL_SECONDS = 0.5
-_TORCHRUN = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
+TORCHRUN_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
 
 
 async def watch_group(settings: DecoderSettings, logging_flags: dict[str, Any]) -> None:
@@ -44,7 +44,7 @@ async def watch_group(settings: DecoderSettings, logging_flags: dict[str, Any]) 
     )
 
     ranks: dict[int, Process] = {}
-    with tempfile.TemporaryDirectory(prefix="tilewire-") as folder:
+    with private_folder() as folder:
         environment, meeting = dict(os.environ), "env://"
         if size > 1:
             environment.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // len(places))))
@@ -89,7 +89,7 @@ async def watch_group(settings: DecoderSettings, logging_flags: dict[str, Any]) 
 def _places(settings: DecoderSettings) -> tuple[int, dict[int, int]]:
     """The group's size, and the local rank of each rank that runs here."""
     size, nodes = settings.tensor_parallel_size, settings.nnodes
-    if os.environ.keys() >= _TORCHRUN:  # which starts this command once for each rank
+    if os.environ.keys() >= TORCHRUN_VARIABLES:  # which starts this command once for each rank
         world = int(os.environ["WORLD_SIZE"])
         if size not in (1, world):
             raise StartupError(

@@ -1,5 +1,6 @@
 """HTTP as every tier sets it up, and the private port for metrics and probes."""
 
+import asyncio
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -9,6 +10,7 @@ from aiohttp import web
 from prometheus_client import generate_latest
 
 from tilewire.errors import StartupError
+from tilewire.serving.connections import accept, close_if_crowded
 from tilewire.serving.metrics import REGISTRY
 from tilewire.serving.rpc import host_and_port
 from tilewire.serving.tls import Identity
@@ -24,27 +26,44 @@ async def http_server(
     app: web.Application, host: str, port: int, flag: str, identity: Identity | None = None
 ) -> AsyncIterator[int]:
     """Serves within the block, and yields the port."""
+    try:
+        listeners = await _listeners(host, port)
+    except OSError as error:
+        raise StartupError(
+            f"cannot listen on {host_and_port(host, port)} for HTTP ({error.strerror}); "
+            f"choose another {flag} or --host"
+        ) from error
+    app.on_response_prepare.append(close_if_crowded)
     # Cancelling the handler when its client leaves is what stops the work in the other tiers.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
     await runner.setup()
+    assert runner.server is not None
+    context = identity.context if identity else None
+    accepting = [asyncio.create_task(accept(each, runner.server, context)) for each in listeners]
     try:
-        context = identity.context if identity else None
-        try:
-            if host == "::" and socket.has_dualstack_ipv6():  # with IPv4, as gRPC listens
-                both = socket.create_server(
-                    (host, port), family=socket.AF_INET6, dualstack_ipv6=True
-                )
-                await web.SockSite(runner, both, ssl_context=context, backlog=_BACKLOG).start()
-            else:
-                await web.TCPSite(runner, host, port, ssl_context=context, backlog=_BACKLOG).start()
-        except OSError as error:
-            raise StartupError(
-                f"cannot listen on {host_and_port(host, port)} for HTTP ({error.strerror}); "
-                f"choose another {flag} or --host"
-            ) from error
-        yield runner.addresses[0][1]
+        yield listeners[0].getsockname()[1]
     finally:
+        for task in accepting:
+            task.cancel()
+        await asyncio.wait(accepting)
+        for each in listeners:
+            each.close()
         await runner.cleanup()
+
+
+async def _listeners(host: str, port: int) -> list[socket.socket]:
+    if host == "::" and socket.has_dualstack_ipv6():  # with IPv4, as gRPC listens
+        listeners = [
+            socket.create_server((host, port), family=socket.AF_INET6, dualstack_ipv6=True)
+        ]
+    else:  # one for each of the host's addresses
+        bind = asyncio.get_running_loop().create_server
+        async with await bind(asyncio.Protocol, host, port, start_serving=False) as bound:
+            listeners = [each.dup() for each in bound.sockets]
+    for each in listeners:
+        each.setblocking(False)
+        each.listen(_BACKLOG)
+    return listeners
 
 
 async def own_metrics() -> bytes:

@@ -98,9 +98,12 @@ async def grpc_server(
         else:
             port = server.add_insecure_port(address)
     except RuntimeError as error:
-        raise StartupError(
-            f"cannot listen on {address} for gRPC; if it is taken, choose another --grpc-port"
-        ) from error
+        remedy = (
+            "choose a --grpc-socket of under 100 bytes, in a folder that exists and allows it"
+            if address.startswith("unix:")
+            else "if it is taken, choose another --grpc-port"
+        )
+        raise StartupError(f"cannot listen on {address} for gRPC; {remedy}") from error
     await set_serving(False)
     await server.start()
     try:

@@ -1,5 +1,6 @@
 """Carries a RequestError across a gRPC call, in a plain trailer and as the rich status."""
 
+import errno
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -35,10 +36,24 @@ def as_request_error(error: Exception, tier: str) -> RequestError:
     """Anything else is a bug: it is logged, and still fails only its own request."""
     if isinstance(error, RequestError):
         return error
+    if shortage := _shortage(error):
+        logger.warning("a request was refused for want of %s", shortage)
+        return RequestError(
+            Reason.OVERLOADED,
+            f"the {tier} has run out of {shortage}; try again or raise that limit",
+        )
     logger.error("a request failed unexpectedly", exc_info=error)
     return RequestError(
         Reason.INTERNAL, f"the {tier} failed with {type(error).__name__}; its log has the details"
     )
+
+
+def _shortage(error: Exception) -> str | None:
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return "open files (ulimit -Hn)"
+    if isinstance(error, BlockingIOError) or str(error) == "can't start new thread":
+        return "threads and processes (ulimit -u, or a container's pids limit)"
+    return None
 
 
 def headers_of(context: Context) -> dict[str, str]:

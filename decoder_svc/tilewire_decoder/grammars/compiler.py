@@ -1,6 +1,7 @@
 """Compiles each form once, away from the event loop and the model's thread."""
 
 import asyncio
+import errno
 import sys
 from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import Awaitable, Callable, Sequence
@@ -81,5 +82,7 @@ async def _try_in_a_process(grammar: str) -> None:
     finally:
         with suppress(ProcessLookupError):
             child.kill()
+    if child.returncode == errno.EAGAIN:
+        raise BlockingIOError(errno.EAGAIN, "the trial could not start its thread")
     if problem or child.returncode:
         raise unusable(problem.decode() or "it is too large or too deeply nested")

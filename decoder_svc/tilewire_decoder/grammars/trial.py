@@ -4,6 +4,7 @@ llguidance recurses without a bound: a long chain of $ref overflows its stack an
 A compile cannot be interrupted either. So each new grammar is tried here, where that costs nothing.
 """
 
+import errno
 import re
 import reprlib
 import resource
@@ -69,4 +70,7 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_try, args=[sys.stdin.read()]).start()
+    try:
+        threading.Thread(target=_try, args=[sys.stdin.read()]).start()
+    except RuntimeError:
+        sys.exit(errno.EAGAIN)

@@ -1,6 +1,7 @@
 """Downloads images, from the hosts and addresses that the operator allows."""
 
 import asyncio
+import errno
 import re
 import socket
 import urllib.request
@@ -14,6 +15,8 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from tilewire.errors import Reason, RequestError, quoted
+from tilewire.serving.rpc import file_limit
+from tilewire.serving.status import as_request_error
 from tilewire_gateway.addresses import Network, may_connect
 
 _MAX_REDIRECTS = 5
@@ -63,7 +66,9 @@ class Fetcher:
         self._resolver = _Resolver()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=_MAX_CONNECTIONS, resolver=self._resolver, socket_factory=self._socket
+                limit=min(_MAX_CONNECTIONS, file_limit() // 16),
+                resolver=self._resolver,
+                socket_factory=self._socket,
             ),
             headers=_HEADERS,
             cookie_jar=aiohttp.DummyCookieJar(),  # or cookies would pass between users
@@ -152,6 +157,8 @@ def _explained(error: Exception, url: URL) -> RequestError:
             f"{_shown(url)} is not at a public address; send the file itself "
             "or open its network with --allowed-media-networks"
         )
+    if isinstance(cause, OSError) and cause.errno == errno.EMFILE:
+        return as_request_error(cause, "gateway")
     why = (
         "its host was not found" if isinstance(cause, socket.gaierror) else "the connection failed"
     )

@@ -97,11 +97,15 @@ async def test_a_verbose_pattern_on_one_line_holds_in_a_schema():
         ({"minimum": 2, "exclusiveMinimum": True, "maximum": 2.5}, "2.5", "2"),
         ({"allOf": [{"exclusiveMaximum": -1}, {"minimum": -1.5}]}, "-1.5", "-1"),
         ({"type": "integer", "exclusiveMinimum": 0, "maximum": 2**63 - 1}, "1", "0"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-5", str(2**63)),
+        ({"type": "integer", "minimum": 10**18 + 1, "maximum": 2**61}, str(2**60), str(10**18)),
+        ({"type": "integer", "maximum": 10**18 + 1000}, str(10**18), str(10**18 + 1001)),
+        ({"maximum": 0.5, "example": {"enum": [2**60]}}, "0.5", "0.6"),
         ({"type": "integer", "exclusiveMaximum": 8}, "7", "8"),
     ],
     ids=str,
 )
-async def test_an_open_bound_is_itself_no_answer(bounds, inside, outside):
+async def test_a_bound_holds_at_its_edge(bounds, inside, outside):
     number = {"type": "number"} | bounds
     schema = json.dumps({"$ref": "#/$defs/enum", "$defs": {"enum": number}})
     assert STOP in allowed(await compiled(json_schema=schema), list(inside.encode()))

@@ -1,22 +1,34 @@
 """What containers, schedulers and service managers do to a process."""
 
 import asyncio
-import fcntl
 import http.client
 import os
 import re
 import resource
+import select
+import socket
 import subprocess
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import aiohttp
+import grpc
 import psutil
 import pytest
 
-from tests.support.processes import DEADLINE, FREE_PORTS, TILEWIRE, Service, describe, started
+from tests.support.processes import (
+    DEADLINE,
+    FREE_PORTS,
+    TILEWIRE,
+    Service,
+    describe,
+    started,
+    wait_until,
+)
 from tilewire.errors import Reason
 from tilewire.serving.status import as_request_error
+from tilewire.v1.inference_pb2 import GetModelInfoRequest
+from tilewire.v1.inference_pb2_grpc import InferenceServiceStub
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "max_tokens": 4}
 
@@ -33,6 +45,29 @@ def run(model, script, *flags, **options):
 def gateway_arguments(service, model):
     decoder = next(each for each in service.workers if describe(each).HasField("decoder"))
     return "gateway", model, *FREE_PORTS, f"--decoder={decoder}"
+
+
+@pytest.fixture
+def crowdable(service, tiny):
+    limited = in_shell('ulimit -Sn 64; ulimit -Hn 128; exec "$@"')
+    with started(*gateway_arguments(service, tiny), "--metrics-port=0", program=limited) as gateway:
+        yield Service(gateway, service.workers)
+        assert "Traceback" not in gateway.log.read_text()
+
+
+def connection_to(url):
+    return closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=60))
+
+
+def silent_connection(gateway):
+    return socket.create_connection(("127.0.0.1", int(gateway.url.rpartition(":")[2])), DEADLINE)
+
+
+def grpc_connection(gateway):
+    channel = grpc.insecure_channel(gateway.address, [("grpc.use_local_subchannel_pool", 1)])
+    with suppress(grpc.RpcError):
+        InferenceServiceStub(channel).GetModelInfo(GetModelInfoRequest(), timeout=1)
+    return channel
 
 
 def status_of(connection, path):
@@ -59,7 +94,7 @@ def test_a_full_disk_under_stdout_is_named(tiny):
 
 
 @pytest.mark.anyio
-async def test_more_clients_than_files_each_get_an_answer_or_a_refusal(service, tiny):
+async def test_more_clients_than_files_each_get_an_answer_or_a_refusal(crowdable):
     async def ask(session, url):
         async with session.post(f"{url}/v1/chat/completions", json=CHAT) as response:
             body = await response.json()
@@ -68,46 +103,57 @@ async def test_more_clients_than_files_each_get_an_answer_or_a_refusal(service, 
         assert (response.status, "Retry-After" in response.headers) == (429, True)
         return body["error"]["message"]
 
-    limited = in_shell('ulimit -Sn 64; ulimit -Hn 128; exec "$@"')
-    with started(*gateway_arguments(service, tiny), program=limited) as gateway:
-        url = Service(gateway, service.workers).url
-        assert psutil.Process(gateway.popen.pid).rlimit(resource.RLIMIT_NOFILE) == (128, 128)
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            alone = await ask(session, url)
-            said = Counter(await asyncio.gather(*(ask(session, url) for _ in range(400))))
-        assert said.pop(alone) > 40
-        assert ["limit of 128 open files" in refusal for refusal in said] == [True]
+    assert psutil.Process(crowdable.process.popen.pid).rlimit(resource.RLIMIT_NOFILE) == (128, 128)
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        alone = await ask(session, crowdable.url)
+        said = Counter(await asyncio.gather(*(ask(session, crowdable.url) for _ in range(400))))
+    assert said.pop(alone) > 40
+    assert ["limit of 128 open files" in refusal for refusal in said] == [True]
 
-        with ExitStack() as idle:
-            for _ in range(200):
-                client = http.client.HTTPConnection(url.removeprefix("http://"), timeout=DEADLINE)
-                assert status_of(idle.enter_context(closing(client)), "/health") == 200
-        assert "Traceback" not in gateway.log.read_text()
+    with ExitStack() as kept_alive:
+        for _ in range(200):
+            client = kept_alive.enter_context(connection_to(crowdable.url))
+            assert status_of(client, "/health") == 200
 
 
-def test_a_log_that_nobody_reads_loses_lines_but_no_request(service, tiny):
+@pytest.mark.parametrize("connect", [silent_connection, grpc_connection])
+def test_connections_that_only_hold_files_shut_out_neither_probes_nor_others(crowdable, connect):
+    probes = crowdable.process.logged(r"metrics on (http://\S+)/metrics")[1]
+    with ExitStack() as held:
+        for _ in range(150):
+            held.enter_context(connect(crowdable))
+        for url, path in (probes, "/live"), (crowdable.url, "/health"):
+            with connection_to(url) as client:
+                assert status_of(client, path) == 200
+
+
+@pytest.mark.parametrize("make", [os.pipe, os.openpty])
+def test_a_log_that_nobody_reads_loses_lines_but_no_request(service, tiny, make):
     def ask():
-        client.request("POST", "/v1/chat/completions", b"{")
+        client.request("POST", "/v1/chat/completions", b"{", {"X-Request-Id": "x" * 128})
         with client.getresponse() as response:
             assert (response.status, bool(response.read())) == (400, True)
+        asked.append(True)
 
+    def read(pattern):
+        while select.select([reader], [], [], 0)[0]:
+            log.extend(os.read(reader, 1 << 16))
+        return re.search(pattern, log.decode())
+
+    (reader, writer), log, asked = make(), bytearray(), []
     command = [*TILEWIRE, *map(str, gateway_arguments(service, tiny))]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as gateway:
+    with subprocess.Popen(command, stderr=writer) as gateway:
         try:
-            found = (re.search(r"HTTP on http://(\S+),", line) for line in gateway.stderr)
-            address = next(filter(None, found))[1]
-            fcntl.fcntl(gateway.stderr, fcntl.F_SETPIPE_SZ, 8192)
-            with closing(http.client.HTTPConnection(address, timeout=30)) as client:
-                for _ in range(300):
+            with connection_to(wait_until(lambda: read(r"HTTP on (\S+),"), "a port")[1]) as client:
+                for _ in range(1000):
                     ask()
-                log = os.read(gateway.stderr.fileno(), 8192).decode()
-                ask()
-            gateway.terminate()
-            log += gateway.communicate(timeout=DEADLINE)[1]
+                note = wait_until(lambda: ask() or read(r"gateway: (\d+) log lines"), "the note")
+                kept = len(asked) - int(note[1])
+                wait_until(lambda: read("") and log.count(b"invalid_request") >= kept, "the rest")
         finally:
             gateway.kill()
-    dropped = int(re.search(r"(\d+) log lines were dropped", log)[1])
-    assert dropped + log.count("invalid_request") == 301
+            os.close(reader), os.close(writer)
+    assert log.count(b"invalid_request") == kept < 1000
 
 
 @pytest.mark.parametrize(

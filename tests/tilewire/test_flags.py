@@ -50,6 +50,7 @@ def test_flag_values_reach_the_children_unchanged(name, arguments, shown):
         "--max-request-bytes=2GiB",
         "--master-addr=first:29500",
         "--decoder=fd00::1:50051",
+        "--host=",
         "--decoder=[name]:50051",
         "--allowed-media-domains=",
         "--allowed-media-domains=https://a.test",

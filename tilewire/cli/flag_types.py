@@ -84,6 +84,8 @@ class Host(click.ParamType):  # type: ignore[type-arg]
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
         host = value.removeprefix("[").removesuffix("]")
+        if not host:
+            self.fail("it is empty; give a name or an address, such as :: for all", param, ctx)
         try:
             if ":" in host:
                 ipaddress.IPv6Address(host)

@@ -3,40 +3,56 @@
 import json
 import logging
 import os
-import select
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import Context
 from datetime import UTC, datetime
 
 from tilewire.serving.tracing import request_id
 
+LAST_WORDS = logging.ERROR + 1  # the level of the error that ends a command
 _READER_SECONDS = 1.0
 
 
-def stderr_has_room(seconds: float = _READER_SECONDS) -> bool:
-    return bool(select.select([], [sys.stderr], [], seconds)[1])
+class _Stderr(logging.Handler):
+    """Drops lines while nothing reads them. Only its own thread then blocks, not the process."""
 
-
-class _Stderr(logging.StreamHandler):  # type: ignore[type-arg]
-    """Drops lines while nothing reads them, since a write would block the whole process."""
-
-    _dropped = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="log")
+        self._last_write = self._thread.submit(sys.stderr.write, "")  # starts the thread
+        self._last_write.exception()
+        self._dropped = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not stderr_has_room(0 if self._dropped else _READER_SECONDS):
+        if not self._last_write.done():
             self._dropped += 1
             return
-        if self._dropped:
-            text = f"{self._dropped:,} log lines were dropped, as nothing read stderr"
-            super().emit(logging.makeLogRecord({"msg": text, "levelname": "WARNING"}))
-            self._dropped = 0
-        super().emit(record)
+        try:
+            text = f"{self._note_of_drops()}{self.format(record)}\n"
+        except Exception:
+            self.handleError(record)
+            return
+        self._last_write = self._thread.submit(sys.stderr.write, text)  # it is line-buffered
+        wait([self._last_write], _READER_SECONDS)  # so that a crash loses no line
+
+    def _note_of_drops(self) -> str:
+        dropped, self._dropped = self._dropped, 0
+        if not dropped:
+            return ""
+        text = f"{dropped:,} log lines were dropped, as nothing read stderr"
+        note = logging.makeLogRecord({"msg": text, "levelname": "WARNING"})
+        return f"{Context().run(self.format, note)}\n"  # it is about no request
 
 
 class _Text(logging.Formatter):
     def __init__(self, source: str) -> None:
         super().__init__(f"%(asctime)s {source}: %(about)s%(message)s", "%H:%M:%S")
+        self._source = source
 
     def format(self, record: logging.LogRecord) -> str:
+        if record.levelno == LAST_WORDS:
+            return f"{self._source}: error: {record.getMessage()}"
         record.about = f"[{own}] " if (own := request_id.get()) else ""
         return super().format(record)
 
@@ -49,7 +65,7 @@ class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
+            "level": "error" if record.levelno == LAST_WORDS else record.levelname.lower(),
             "source": self._source,
             "request_id": request_id.get(),
             "message": record.getMessage(),

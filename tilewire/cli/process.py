@@ -4,11 +4,10 @@ import asyncio
 import logging
 import os
 import signal
-import sys
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from tilewire.cli.logs import start_logging, stderr_has_room
+from tilewire.cli.logs import LAST_WORDS, start_logging
 from tilewire.errors import RequestError, StartupError
 
 INTERRUPTED = 128 + signal.SIGINT  # the exit status after Ctrl-C
@@ -40,10 +39,7 @@ def run_process(
         except asyncio.CancelledError:
             status = status_if_stopped
         except (StartupError, RequestError) as error:
-            if log_format == "json":
-                logging.error("%s", error)
-            elif stderr_has_room():
-                print(f"{name}: error: {error}", file=sys.stderr)
+            logging.log(LAST_WORDS, "%s", error)
         except BrokenPipeError:
             status = 128 + signal.SIGPIPE
         except Exception:

@@ -10,7 +10,7 @@ from aiohttp import web
 from prometheus_client import generate_latest
 
 from tilewire.errors import StartupError
-from tilewire.serving.connections import accept, close_if_crowded
+from tilewire.serving.connections import accept, close_if_crowded, note_request
 from tilewire.serving.metrics import REGISTRY
 from tilewire.serving.rpc import host_and_port
 from tilewire.serving.tls import Identity
@@ -19,6 +19,7 @@ from tilewire.settings import TierSettings
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 2048  # a burst of clients must get refusals, not dropped connections
+_PROBE_FLAG = "--metrics-port"
 
 
 @asynccontextmanager
@@ -33,13 +34,14 @@ async def http_server(
             f"cannot listen on {host_and_port(host, port)} for HTTP ({error.strerror}); "
             f"choose another {flag} or --host"
         ) from error
+    app.middlewares.append(note_request)
     app.on_response_prepare.append(close_if_crowded)
     # Cancelling the handler when its client leaves is what stops the work in the other tiers.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
     await runner.setup()
     assert runner.server is not None
-    context = identity.context if identity else None
-    accepting = [asyncio.create_task(accept(each, runner.server, context)) for each in listeners]
+    how = runner.server, identity.context if identity else None, flag == _PROBE_FLAG
+    accepting = [asyncio.create_task(accept(each, *how)) for each in listeners]
     try:
         yield listeners[0].getsockname()[1]
     finally:
@@ -99,6 +101,6 @@ async def probe_server(
     app = web.Application()
     app.add_routes([web.get("/metrics", scrape), web.get("/live", live)])
     app.add_routes(web.get(path, health) for path in ("/health", "/health/images"))
-    async with http_server(app, settings.host, settings.metrics_port, "--metrics-port") as port:
+    async with http_server(app, settings.host, settings.metrics_port, _PROBE_FLAG) as port:
         logger.info("metrics on http://%s/metrics", host_and_port(settings.host, port))
         yield

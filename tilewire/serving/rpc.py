@@ -1,6 +1,7 @@
 """gRPC as every tier sets it up: message sizes, keepalive, health and reflection."""
 
 import logging
+import resource
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -18,6 +19,7 @@ __all__ = [
     "CHANNEL_OPTIONS",
     "DECODED_HEADER",
     "MAX_REQUEST_BYTES",
+    "file_limit",
     "grpc_server",
     "host_and_port",
     "standard",
@@ -60,6 +62,10 @@ _STOP_GRACE_SECONDS = 1.0
 SetServing = Callable[[bool], Awaitable[None]]
 
 
+def file_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
 def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -82,7 +88,11 @@ async def grpc_server(
 ) -> AsyncIterator[tuple[int, SetServing]]:
     """Serves within the block. Yields the port, and a switch for health, which starts off."""
     most = max_request_bytes + _MARGIN_BYTES if max_request_bytes else _MAX_MESSAGE_BYTES
-    server = grpc.aio.server(options=[*_SERVER_OPTIONS, ("grpc.max_receive_message_length", most)])
+    bounds = [
+        ("grpc.max_receive_message_length", most),
+        ("grpc.max_allowed_incoming_connections", file_limit() // 2),  # leaves files for probes
+    ]
+    server = grpc.aio.server(options=[*_SERVER_OPTIONS, *bounds])
     add_services(server)
     services = standard.StandardServices(server, names) if standard else None
     if not services:

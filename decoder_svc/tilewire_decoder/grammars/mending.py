@@ -8,9 +8,11 @@ from typing import Any
 from tilewire.errors import quoted
 
 _VERBOSE_FLAG = re.compile(r"\(\?[a-zA-Z]*x")
-_VALUES = {"const", "enum", "default", "examples"}
-_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
-_OPEN_BOUNDS = ("exclusiveMinimum", "minimum", 1), ("exclusiveMaximum", "maximum", -1)
+_VALUES = {"const", "enum", "default", "example", "examples"}
+_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions", "schemas"}
+_BOUNDS = ("exclusiveMinimum", "minimum", 1), ("exclusiveMaximum", "maximum", -1)
+_EXACT = 2**53  # llguidance reads every number as a 64-bit float
+_STEPS = 4  # its parser and its printing may each be a step off
 _NEXT_TO_ZERO = 1e-20  # a grammar spells out every digit of a bound
 
 
@@ -34,7 +36,7 @@ def mend_schema(schema: Any) -> None:
     for node in _subschemas(schema):
         _check_patterns(node)
         _check_numbers([node.get("const"), node.get("enum")])
-        _move_open_bounds(node)
+        _move_bounds_inwards(node)
 
 
 def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
@@ -62,14 +64,15 @@ def _check_numbers(value: Any) -> None:
     if isinstance(value, list | dict):
         for each in value.values() if isinstance(value, dict) else value:
             _check_numbers(each)
-    elif isinstance(value, int | float) and abs(value) > 2**53:
+    elif isinstance(value, int | float) and abs(value) > _EXACT:
         raise UnsoundError(f"{value} is beyond 2^53 and may be rounded, so it must be a string")
 
 
-def _move_open_bounds(node: dict[str, Any]) -> None:
-    """With the other bound less than 1 away, llguidance would allow a whole bound itself."""
-    for open_key, closed_key, inwards in _OPEN_BOUNDS:
-        key = closed_key if node.get(open_key) is True else open_key  # as in draft 4
-        bound: Any = node.get(key)
-        if type(bound) in (int, float) and bound % 1 == 0:
-            node[key] = bound + inwards * max(math.ulp(bound), _NEXT_TO_ZERO)
+def _move_bounds_inwards(node: dict[str, Any]) -> None:
+    """A large bound may round outwards. A whole open one is allowed if the other is within 1."""
+    for open_key, closed_key, inwards in _BOUNDS:
+        for key in open_key, closed_key:
+            bound: Any = node.get(key)
+            is_open = key == open_key or node.get(open_key) is True  # as in draft 4
+            if type(bound) in (int, float) and (abs(bound) > _EXACT or (is_open and not bound % 1)):
+                node[key] = bound + inwards * max(_STEPS * math.ulp(bound), _NEXT_TO_ZERO)

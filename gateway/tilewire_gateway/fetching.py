@@ -1,7 +1,6 @@
 """Downloads images, from the hosts and addresses that the operator allows."""
 
 import asyncio
-import errno
 import re
 import socket
 import urllib.request
@@ -16,7 +15,7 @@ from yarl import URL
 
 from tilewire.errors import Reason, RequestError, quoted
 from tilewire.serving.rpc import file_limit
-from tilewire.serving.status import as_request_error
+from tilewire.serving.status import as_shortage
 from tilewire_gateway.addresses import Network, may_connect
 
 _MAX_REDIRECTS = 5
@@ -157,8 +156,8 @@ def _explained(error: Exception, url: URL) -> RequestError:
             f"{_shown(url)} is not at a public address; send the file itself "
             "or open its network with --allowed-media-networks"
         )
-    if isinstance(cause, OSError) and cause.errno == errno.EMFILE:
-        return as_request_error(cause, "gateway")
+    if refusal := as_shortage(cause, "gateway"):
+        return refusal
     why = (
         "its host was not found" if isinstance(cause, socket.gaierror) else "the connection failed"
     )

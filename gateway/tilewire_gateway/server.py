@@ -52,7 +52,7 @@ async def serve(settings: GatewaySettings, on_ready: Callable[[str, str], None])
     if not (entrance.keys or is_loopback(settings.host)):
         logger.warning(
             "anybody who reaches %s can use this server; set --api-key-file or TILEWIRE_API_KEY",
-            settings.host or "this machine",
+            settings.host,
         )
     prompts = PromptBuilder(
         folder,

@@ -10,7 +10,6 @@ from datetime import UTC, datetime
 
 from tilewire.serving.tracing import request_id
 
-LAST_WORDS = logging.ERROR + 1  # the level of the error that ends a command
 _READER_SECONDS = 1.0
 
 
@@ -21,7 +20,7 @@ class _Stderr(logging.Handler):
         super().__init__()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="log")
         self._last_write = self._thread.submit(sys.stderr.write, "")  # starts the thread
-        self._last_write.exception()
+        wait([self._last_write])
         self._dropped = 0
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -51,7 +50,7 @@ class _Text(logging.Formatter):
         self._source = source
 
     def format(self, record: logging.LogRecord) -> str:
-        if record.levelno == LAST_WORDS:
+        if hasattr(record, "ends_command"):
             return f"{self._source}: error: {record.getMessage()}"
         record.about = f"[{own}] " if (own := request_id.get()) else ""
         return super().format(record)
@@ -65,7 +64,7 @@ class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": "error" if record.levelno == LAST_WORDS else record.levelname.lower(),
+            "level": record.levelname.lower(),
             "source": self._source,
             "request_id": request_id.get(),
             "message": record.getMessage(),
@@ -89,6 +88,10 @@ def start_logging(source: str, level: str, log_format: str) -> None:
     logging.getLogger("aiohttp.server").addFilter(_without_the_quote)
     for package in ("", "_gateway", "_encoder", "_decoder", "_kernels"):
         logging.getLogger(f"tilewire{package}").setLevel(level.upper())
+
+
+def log_last_words(error: Exception) -> None:
+    logging.error("%s", error, extra={"ends_command": True})
 
 
 def hide_progress_bars(_context: object, _option: object, log_format: str) -> str:

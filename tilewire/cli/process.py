@@ -7,7 +7,7 @@ import signal
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from tilewire.cli.logs import LAST_WORDS, start_logging
+from tilewire.cli.logs import log_last_words, start_logging
 from tilewire.errors import RequestError, StartupError
 
 INTERRUPTED = 128 + signal.SIGINT  # the exit status after Ctrl-C
@@ -39,7 +39,7 @@ def run_process(
         except asyncio.CancelledError:
             status = status_if_stopped
         except (StartupError, RequestError) as error:
-            logging.log(LAST_WORDS, "%s", error)
+            log_last_words(error)
         except BrokenPipeError:
             status = 128 + signal.SIGPIPE
         except Exception:

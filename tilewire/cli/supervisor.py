@@ -14,7 +14,7 @@ from tilewire.cli.children import drain, fail_when_it_ends, how_it_ended, spawn,
 from tilewire.cli.flags import LOG_FLAGS, command_line, flag_names
 from tilewire.cli.placement import count_gpus, place
 from tilewire.cli.surroundings import private_folder
-from tilewire.cli.watchdog import TORCHRUN_VARIABLES
+from tilewire.cli.watchdog import TORCHRUN_RANKS
 from tilewire.errors import StartupError
 from tilewire.model.opening import open_model
 from tilewire.progress import START_SECONDS
@@ -50,7 +50,7 @@ class _Child:
             *flags,
             *["--report-addresses"] * is_gateway,
             # This may run inside another program's torchrun job, whose ranks are not ours.
-            environment={n: v for n, v in os.environ.items() if n not in TORCHRUN_VARIABLES},
+            environment={n: v for n, v in os.environ.items() if n not in TORCHRUN_RANKS},
             reports=is_gateway,
             api_keys=self.values.get("api_key", ()) if is_gateway else (),
         )

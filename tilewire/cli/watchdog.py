@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS, _REPORT_SECONDS = 0.1, 30
 _LONGEST_POLL_SECONDS = 0.5
-TORCHRUN_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
+TORCHRUN_RANKS = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
 
 
 async def watch_group(settings: DecoderSettings, logging_flags: dict[str, Any]) -> None:
@@ -76,7 +76,7 @@ async def watch_group(settings: DecoderSettings, logging_flags: dict[str, Any]) 
             stops = until_sigterm(), _until_a_rank_wants_a_drain(progress)
             slow_start = _report_slow_start(progress, settings, len(places) == size)
             await until_one_ends(*stops, slow_start, asyncio.shield(stall), *deaths)
-            if not any(each.step for each in progress.values()):
+            if _are_all_starting(progress):
                 logger.info("stopped while starting, with nothing to drain")
                 return
             if 0 not in ranks:
@@ -89,7 +89,7 @@ async def watch_group(settings: DecoderSettings, logging_flags: dict[str, Any]) 
 def _places(settings: DecoderSettings) -> tuple[int, dict[int, int]]:
     """The group's size, and the local rank of each rank that runs here."""
     size, nodes = settings.tensor_parallel_size, settings.nnodes
-    if os.environ.keys() >= TORCHRUN_VARIABLES:  # which starts this command once for each rank
+    if os.environ.keys() >= TORCHRUN_RANKS:  # which starts this command once for each rank
         world = int(os.environ["WORLD_SIZE"])
         if size not in (1, world):
             raise StartupError(
@@ -115,6 +115,10 @@ async def _death(rank: int, child: Process, progress: Progress) -> None:
     raise StartupError(f"rank {rank} {ending} {when}")
 
 
+def _are_all_starting(progress: dict[int, Progress]) -> bool:
+    return not any(each.step for each in progress.values())
+
+
 async def _until_a_rank_wants_a_drain(progress: dict[int, Progress]) -> None:
     while not any(each.wants_drain for each in progress.values()):  # noqa: ASYNC110
         await asyncio.sleep(_POLL_SECONDS)
@@ -127,7 +131,7 @@ async def _report_slow_start(
     what = "load" if are_all_here else f"meet at {address} (--master-addr) and load"
     for seconds in count(_REPORT_SECONDS, _REPORT_SECONDS):
         await asyncio.sleep(_REPORT_SECONDS)
-        if not any(each.step for each in progress.values()):
+        if _are_all_starting(progress):
             logger.info(
                 "still waiting for all ranks to %s (%d of %d s)", what, seconds, START_SECONDS
             )

@@ -19,12 +19,17 @@ from tilewire.settings import TierSettings
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 2048  # a burst of clients must get refusals, not dropped connections
-_PROBE_FLAG = "--metrics-port"
 
 
 @asynccontextmanager
 async def http_server(
-    app: web.Application, host: str, port: int, flag: str, identity: Identity | None = None
+    app: web.Application,
+    host: str,
+    port: int,
+    flag: str,
+    identity: Identity | None = None,
+    *,
+    for_probes: bool = False,
 ) -> AsyncIterator[int]:
     """Serves within the block, and yields the port."""
     try:
@@ -40,8 +45,10 @@ async def http_server(
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
     await runner.setup()
     assert runner.server is not None
-    how = runner.server, identity.context if identity else None, flag == _PROBE_FLAG
-    accepting = [asyncio.create_task(accept(each, *how)) for each in listeners]
+    context = identity.context if identity else None
+    accepting = [
+        asyncio.create_task(accept(each, runner.server, context, for_probes)) for each in listeners
+    ]
     try:
         yield listeners[0].getsockname()[1]
     finally:
@@ -101,6 +108,8 @@ async def probe_server(
     app = web.Application()
     app.add_routes([web.get("/metrics", scrape), web.get("/live", live)])
     app.add_routes(web.get(path, health) for path in ("/health", "/health/images"))
-    async with http_server(app, settings.host, settings.metrics_port, _PROBE_FLAG) as port:
+    async with http_server(
+        app, settings.host, settings.metrics_port, "--metrics-port", for_probes=True
+    ) as port:
         logger.info("metrics on http://%s/metrics", host_and_port(settings.host, port))
         yield

@@ -36,24 +36,26 @@ def as_request_error(error: Exception, tier: str) -> RequestError:
     """Anything else is a bug: it is logged, and still fails only its own request."""
     if isinstance(error, RequestError):
         return error
-    if shortage := _shortage(error):
-        logger.warning("a request was refused for want of %s", shortage)
-        return RequestError(
-            Reason.OVERLOADED,
-            f"the {tier} has run out of {shortage}; try again or raise that limit",
-        )
+    if refusal := as_shortage(error, tier):
+        return refusal
     logger.error("a request failed unexpectedly", exc_info=error)
     return RequestError(
         Reason.INTERNAL, f"the {tier} failed with {type(error).__name__}; its log has the details"
     )
 
 
-def _shortage(error: Exception) -> str | None:
+def as_shortage(error: Exception, tier: str) -> RequestError | None:
+    """An overload, if the error says that the process has met one of the system's limits."""
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
-        return "open files (ulimit -Hn)"
-    if isinstance(error, BlockingIOError) or str(error) == "can't start new thread":
-        return "threads and processes (ulimit -u, or a container's pids limit)"
-    return None
+        lacking = "open files (ulimit -Hn)"
+    elif isinstance(error, BlockingIOError) or str(error) == "can't start new thread":
+        lacking = "threads and processes (ulimit -u, or a container's pids limit)"
+    else:
+        return None
+    logger.warning("a request was refused for want of %s", lacking)
+    return RequestError(
+        Reason.OVERLOADED, f"the {tier} has run out of {lacking}; try again or raise that limit"
+    )
 
 
 def headers_of(context: Context) -> dict[str, str]:

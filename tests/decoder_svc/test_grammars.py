@@ -5,6 +5,8 @@ import json
 import random
 import re
 import threading
+from contextlib import suppress
+from datetime import date, datetime, time
 
 import jsonschema
 import numpy as np
@@ -15,6 +17,7 @@ from tilewire.sampling import Sampling
 from tilewire.v1.inference_pb2 import StructuredOutputs
 from tilewire_decoder.grammars import trial
 from tilewire_decoder.grammars.compiler import Compiler
+from tilewire_decoder.grammars.grammar import grammar_text
 
 pytestmark = pytest.mark.anyio
 
@@ -31,6 +34,13 @@ INVOICE = {
     "$defs": {"line": {"anyOf": [{"type": "string", "maxLength": 4}, {"enum": ["猫", None]}]}},
 }
 OPTIONS = ["yes", 'say "no"\n', "yes, 猫 😀", "a|b", "/\\", "\x00\t\x7f"]
+DAYS = [f"{year:04}-02-29" for year in range(2401)] + [
+    f"{year}-{month:02}-{day:02}"
+    for year in ("0000", "0001", "0010", "0100", "2023", "2024")
+    for month in range(14)
+    for day in range(33)
+]
+TIMES = ["00:00:00Z", "23:59:59.5+01:00", "23:59:60Z"]
 CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(20_000)} | {"20000": {"type": "null"}}
 
 
@@ -115,6 +125,31 @@ async def test_a_bound_holds_at_its_edge(bounds, inside, outside):
             break
         answer.append(token)
     assert STOP not in answer
+
+
+@pytest.mark.parametrize("extra", [{}, {"pattern": "^[0-9]"}, {"allOf": [{"minLength": 2}]}])
+@pytest.mark.parametrize(
+    ("name", "parse", "moments"),
+    [
+        ("date", date.fromisoformat, DAYS),
+        ("time", time.fromisoformat, TIMES),
+        ("date-time", datetime.fromisoformat, [f"{d}T{t}" for d in DAYS for t in TIMES]),
+    ],
+    ids=["date", "time", "date-time"],
+)
+async def test_a_date_or_time_is_allowed_only_if_python_reads_it(name, parse, moments, extra):
+    def is_read(text):
+        with suppress(ValueError):
+            return bool(parse(text))
+        return False
+
+    schema = json.dumps({"type": "string", "format": name} | extra)
+    grammar = grammar_text(StructuredOutputs(json_schema=schema))
+    matcher = trial.started_matcher(trial.tokenizer_of(SPELLINGS), grammar)
+    for moment in moments:
+        tokens = list(json.dumps(moment).encode())
+        assert (matcher.validate_tokens(tokens) == len(tokens)) == is_read(moment), moment
+    assert all(is_read(json.loads(text).upper()) for text in await walks(json_schema=schema))
 
 
 async def test_a_value_that_looks_like_a_schema_stays_as_it_is():

@@ -15,6 +15,13 @@ _EXACT = 2**53  # llguidance reads every number as a 64-bit float
 _STEPS = 4  # its parser and its printing may each be a step off
 _NEXT_TO_ZERO = 1e-20  # a grammar spells out every digit of a bound
 
+# Its formats allow the year 0, a leap day in any year and a leap second, which parsers refuse.
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([^0]...|0[^0]..|00[^0].|000[^0])"
+_DAY = f"({_YEAR}-((0[^2]|1.)-..|02-([01].|2[^9]))|(..{_FOURS}|{_FOURS}00)-02-29)"
+_TIME = "..:..:[^6]"
+_REAL_MOMENTS = {"date": f"^{_DAY}", "time": f"^{_TIME}", "date-time": f"^{_DAY}.{_TIME}"}
+
 
 class UnsoundError(Exception):
     pass
@@ -37,6 +44,7 @@ def mend_schema(schema: Any) -> None:
         _check_patterns(node)
         _check_numbers([node.get("const"), node.get("enum")])
         _move_bounds_inwards(node)
+        _keep_to_the_calendar(node)
 
 
 def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
@@ -76,3 +84,9 @@ def _move_bounds_inwards(node: dict[str, Any]) -> None:
             is_open = key == open_key or node.get(open_key) is True  # as in draft 4
             if type(bound) in (int, float) and (abs(bound) > _EXACT or (is_open and not bound % 1)):
                 node[key] = bound + inwards * max(_STEPS * math.ulp(bound), _NEXT_TO_ZERO)
+
+
+def _keep_to_the_calendar(node: dict[str, Any]) -> None:
+    pattern, others = _REAL_MOMENTS.get(str(node.get("format"))), node.get("allOf", [])
+    if pattern and isinstance(others, list):
+        node["allOf"] = [*others, {"pattern": pattern}]

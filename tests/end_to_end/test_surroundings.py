@@ -6,23 +6,30 @@ import os
 import re
 import resource
 import select
+import signal
 import socket
 import subprocess
+import termios
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import aiohttp
 import grpc
 import psutil
 import pytest
 
+from tests.support.chats import CHATS
 from tests.support.processes import (
     DEADLINE,
     FREE_PORTS,
     TILEWIRE,
     Service,
+    assert_all_end,
     describe,
+    request,
     started,
+    tokens,
     wait_until,
 )
 from tilewire.errors import Reason
@@ -154,6 +161,35 @@ def test_a_log_that_nobody_reads_loses_lines_but_no_request(service, tiny, make)
             gateway.kill()
             os.close(reader), os.close(writer)
     assert log.count(b"invalid_request") == kept < 1000
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_workers_are_restarted_while_the_terminal_is_paused(tiny, log_format):
+    def read(pattern):
+        while select.select([reader], [], [], 0)[0]:
+            log.extend(os.read(reader, 1 << 16))
+        return re.search(pattern, log.decode())
+
+    (reader, writer), log = os.openpty(), bytearray()
+    termios.tcsetwinsize(writer, (24, 80))
+    command = [*TILEWIRE, "serve", tiny, *FREE_PORTS, f"--log-format={log_format}"]
+    with subprocess.Popen(command, stderr=writer) as server:
+        try:
+            address = wait_until(lambda: read(r"gRPC on ([\d.:]+)\D"), "a port")[1]
+            with grpc.insecure_channel(address) as channel:
+                ask = partial(InferenceServiceStub(channel).Generate, timeout=60)
+                before = ask(request(CHATS["one image"]))
+                assert bool(read("weights: ")) == (log_format == "text")
+                termios.tcflow(writer, termios.TCOOFF)  # as Ctrl-S does
+                children = psutil.Process(server.pid).children()
+                workers = [child for child in children if "gateway" not in child.cmdline()]
+                for worker in workers:
+                    worker.kill()
+                assert_all_end(workers)
+                assert tokens(ask(request(CHATS["one image"]))) == tokens(before)
+        finally:
+            os.close(reader), os.close(writer)
+            server.send_signal(signal.SIGINT)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ class _Stderr(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="log")
-        self._last_write = self._thread.submit(sys.stderr.write, "")  # starts the thread
+        self._last_write = self._thread.submit(int)  # starts it; even an empty write can block
         wait([self._last_write])
         self._dropped = 0
 

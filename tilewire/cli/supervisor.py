@@ -39,18 +39,19 @@ class _Child:
         self.grpc_address = ""
         self._model = model
 
-    async def start(self) -> None:
+    async def start(self, **variables: str) -> None:
         names = [n for n in (*flag_names(_SETTINGS[self.tier]), *LOG_FLAGS) if n != "api_key"]
         flags, is_gateway = command_line(self.values, names), self.tier == "gateway"
         if not is_gateway:
             self.values["grpc_socket"].unlink(missing_ok=True)
+        # This may run inside another program's torchrun job, whose ranks are not ours.
+        inherited = {n: v for n, v in os.environ.items() if n not in TORCHRUN_RANKS}
         self.process = await spawn(
             self.tier,
             str(self._model),
             *flags,
             *["--report-addresses"] * is_gateway,
-            # This may run inside another program's torchrun job, whose ranks are not ours.
-            environment={n: v for n, v in os.environ.items() if n not in TORCHRUN_RANKS},
+            environment=inherited | variables,
             reports=is_gateway,
             api_keys=self.values.get("api_key", ()) if is_gateway else (),
         )
@@ -70,7 +71,7 @@ class _Child:
     async def _restart(self) -> None:
         for tries_left in reversed(range(_RESTARTS)):
             await asyncio.sleep(_RESTART_SECONDS)
-            await self.start()
+            await self.start(TQDM_DISABLE="1")  # a bar would wait for a paused terminal
             try:
                 return await until_one_ends(self.ready(), self.ended())
             except StartupError as error:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -69,7 +70,7 @@ def read_weights(checkpoint: Checkpoint, part: Part, quiet: bool = False) -> Ite
         total=len(sources),
         unit=" tensors",
         leave=False,
-        disable=quiet or None,
+        disable=quiet or "TQDM_DISABLE" in os.environ or None,  # None would override that variable
     ) as progress:
         yield Weights(checkpoint, part, progress)
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from tilewire.errors import Reason, RequestError
+from tilewire.tiffs import tiff_problem
 from tilewire.tiles import Size
 
 # Named, because some of Pillow's other readers decode on opening or run outside programs.
@@ -17,6 +18,7 @@ MAX_PIXELS = 128_000_000  # the default of --max-image-pixels
 BYTES_PER_PIXEL = 4  # as Pillow holds a colour image
 
 Image.MAX_IMAGE_PIXELS = None  # open_image applies the limit, with a message that names the size
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Photoshop's XMP runs to megabytes
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -55,11 +57,19 @@ def open_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Iterator[OpenImage]
                     "its samples are signed, 32-bit or floating-point, so the file does not say "
                     "which value is white; save it with 8 or 16 unsigned bits",
                 )
+            if problem := tiff_problem(image):
+                raise RequestError(Reason.INVALID_IMAGE, problem)
             _check_size(image.size, max_pixels)
             yield OpenImage(image, _turn(image, data))
     except RequestError:
         raise
     except UnidentifiedImageError:
+        if data.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+            raise RequestError(
+                Reason.INVALID_IMAGE,
+                "this TIFF is cut short, or has a kind of samples that cannot be read; "
+                "send it again, or save it as a PNG",
+            ) from None
         raise RequestError(
             Reason.INVALID_IMAGE,
             f"these {len(data):,} bytes are not an image that can be read; "

@@ -8,6 +8,7 @@ from PIL import Image
 
 from tilewire.errors import Reason, RequestError
 from tilewire.images import MAX_PIXELS, open_image
+from tilewire.tiffs import with_usual_greys
 from tilewire.tiles import Size, TilePlan, Tiling
 
 Pixels = NDArray[np.uint8]  # [tile_size, tile_size, 3]
@@ -58,7 +59,7 @@ def decode(data: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
         if image.format == "PNG" and "transparency" in image.info:
             _scale_transparent_colour(image, depth=data[_PNG_DEPTH_AT])
         if image.mode.startswith("I;16"):
-            image = _narrow(image)
+            image = _narrow(with_usual_greys(image))
         if image.has_transparency_data:
             image = _over_white(image)
         image.load()

@@ -1,3 +1,4 @@
+import io
 import re
 import struct
 import subprocess
@@ -7,10 +8,12 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
+import tifffile
 import torch
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin
 
 from tests.support.chats import CAT, ROCKET, SHARED_DATA, ask, opened, saved
+from tilewire.client.images import image_message
 from tilewire.errors import RequestError
 from tilewire.images import open_image
 from tilewire.model.catalog import describe
@@ -91,6 +94,69 @@ def test_the_model_sees_what_a_viewer_shows(image, options, colour):
 def test_samples_without_a_known_white_are_refused(mode):
     with pytest.raises(RequestError, match="8 or 16 unsigned bits"):
         planned_size(saved(Image.new(mode, (2, 2)), "TIFF"))
+
+
+GREYS = np.arange(256, dtype=np.uint16).reshape(16, 16)
+COLOURS = np.stack([GREYS, GREYS.T, 255 - GREYS])
+
+
+def tiff(*pages):
+    with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+        for pixels, options in pages:
+            writer.write(pixels, **options)
+    return file.getvalue()
+
+
+def twelve_bit_tiff(greys):
+    """tifffile needs another package to pack them."""
+    packed = bytes.fromhex("".join(f"{grey:03x}" for grey in greys.flat))
+    file = io.BytesIO(tiff((greys, {})))
+    with tifffile.TiffFile(file) as written:
+        written.pages[0].tags["BitsPerSample"].overwrite(12)
+        file.seek(written.pages[0].dataoffsets[0])
+        file.write(packed)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        twelve_bit_tiff(GREYS * 16 + GREYS // 16),
+        tiff((GREYS * 257, {})),
+        tiff(((255 - GREYS) * 257, {"photometric": "miniswhite"})),
+        tiff(((255 - GREYS) * 257, {"photometric": "miniswhite", "compression": "zlib"})),
+    ],
+    ids=["12 bits", "16 bits", "white is zero", "compressed"],
+)
+def test_a_grey_tiff_runs_from_black_to_white_as_a_file_and_from_pil(data):
+    for sent in data, image_message(opened(data)).data:
+        assert (np.asarray(decode(sent)) == GREYS[..., None]).all()
+
+
+def test_compressed_planes_of_16_bits_are_read():
+    options = {"photometric": "rgb", "planarconfig": "separate", "compression": "zlib"}
+    assert (np.asarray(decode(tiff((COLOURS * 257, options)))) == COLOURS.transpose(1, 2, 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("pages", "cause"),
+    [
+        ([(COLOURS, {"photometric": "rgb", "planarconfig": "separate"})], "planes of 16 bits"),
+        ([(GREYS[:2, :2], {"subfiletype": 1, "subifds": 1}), (GREYS, {})], "only a thumbnail"),
+        ([(GREYS / 255, {})], "a kind of samples"),
+    ],
+    ids=["planes", "raw", "float64"],
+)
+def test_a_tiff_that_would_be_misread_is_refused(pages, cause):
+    with pytest.raises(RequestError, match=cause):
+        planned_size(tiff(*pages))
+
+
+def test_a_png_may_have_megabytes_of_metadata():
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "<rdf:li>xmp.did:0</rdf:li>" * 200_000, zip=True)
+    data = saved(Image.new("RGB", (2, 2), (1, 2, 3)), pnginfo=notes, icc_profile=bytes(2 << 20))
+    assert decode(data).getpixel((0, 0)) == (1, 2, 3)
 
 
 def test_transparency_is_blended_as_by_pillow_across_bands():

@@ -12,6 +12,7 @@ import PIL.ExifTags
 import PIL.Image
 
 from tilewire.client.errors import invalid
+from tilewire.tiffs import with_usual_greys
 from tilewire.v1 import inference_pb2 as api
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | PIL.Image.Image
@@ -81,7 +82,7 @@ def _as_file(picture: PIL.Image.Image) -> bytes:
     file = io.BytesIO()
     try:
         with _DECODING:
-            copy = picture.copy()
+            copy = with_usual_greys(picture).copy()
             exif = _orientation(picture)  # after decoding, in which some readers apply it
         if copy.mode in _TIFF_MODES:
             copy.save(file, "TIFF", exif=exif, compression="tiff_adobe_deflate")

@@ -2,13 +2,17 @@ import asyncio
 import base64
 import io
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import grpc
+import numpy as np
 import PIL.Image
+import PIL.ImageSequence
 import pytest
 
 import tilewire
@@ -61,6 +65,88 @@ def test_answers_logprobs_and_urls_arrive_as_the_stub_gives_them(service):
     assert table(answer.choices, values) == pytest.approx(table(expected.choices, values), abs=1e-4)
 
 
+def test_both_clients_copy_a_page_before_the_generator_turns_it(service):
+    pages = [opened(ROCKET).rotate(60 * page).resize((64, 64)) for page in range(6)]
+    scan = saved(pages[0], "TIFF", save_all=True, append_images=pages[1:])
+    options = GREEDY | {"max_tokens": 1, "logprobs": 2, "max_dynamic_patch": 1}
+
+    def requests(images=None):
+        images = images or PIL.ImageSequence.Iterator(opened(scan))
+        return (tilewire.Request(QUESTION, image) for image in images)
+
+    def marks(answers):
+        return [sum(top.logprob for top in one.choices[0].logprobs[0].top) for one in answers]
+
+    async def ask():
+        async with tilewire.AsyncClient(service.address) as client:
+            return await client.generate_all(requests(), **options)
+
+    with tilewire.Client(service.address) as client:
+        expected = marks(client.generate_all([*requests(pages)], **options))
+        for answers in client.generate_all(requests(), **options), asyncio.run(ask()):
+            assert marks(answers) == pytest.approx(expected, abs=1e-4)
+    assert np.diff(sorted(expected)).min() > 1e-3
+
+
+@pytest.mark.anyio
+async def test_an_async_stream_goes_on_after_reads_that_time_out(service):
+    found = []
+    async with tilewire.AsyncClient(service.address) as client:
+        whole = await client.generate("Hi", **GREEDY)
+        async with client.stream("Hi", **GREEDY) as pieces:
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(0):
+                    await anext(pieces)
+            async for piece in pieces:
+                found += piece.choice.token_ids
+        with pytest.raises(tilewire.Error, match="inside its `with` block"):
+            await anext(pieces)
+    assert found == whole.choices[0].token_ids
+
+
+@pytest.mark.anyio
+async def test_closing_an_async_client_is_an_error_to_its_readers(service):
+    client = tilewire.AsyncClient(service.address)
+    async with client.stream("Hi", **GREEDY) as pieces:
+        await client.close()
+        with pytest.raises(tilewire.Error) as caught:
+            await anext(pieces)
+    assert caught.value.reason == "CANCELLED"
+
+
+def test_a_client_that_a_fork_inherits_says_so():
+    code = """
+import os, tilewire
+client = tilewire.Client("unix:absent")
+if os.fork():
+    os.wait()
+else:
+    client.generate("Hi")
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60)
+    assert b"Error: this client was made before a fork" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("prompts", "arguments", "message"),
+    [
+        (tilewire.Request("Hi"), {}, "for one, call generate"),
+        ([{"role": "system", "content": "a"}, {"role": "user", "content": "b"}], {}, "for one"),
+        ({"first": "Hi"}, {}, "dict's keys"),
+        (["Hi"], {"concurrency": None}, "concurrency is None"),
+    ],
+)
+def test_what_is_no_list_of_prompts_is_named(service, prompts, arguments, message):
+    with tilewire.Client(service.address) as client, pytest.raises(tilewire.Error, match=message):
+        client.generate_all(prompts, **arguments)
+
+
+def test_numpys_numbers_serve_as_numbers(service):
+    with tilewire.Client(service.address, timeout=np.int64(60)) as client:
+        (answer,) = client.generate_all(["Hi"], concurrency=np.int64(2), **GREEDY)
+    assert answer.usage.completion_tokens == 8
+
+
 def test_an_async_client_serves_one_event_loop_after_another(service):
     client = tilewire.AsyncClient(service.address)
     assert [asyncio.run(client.model_info()).model for _ in range(2)] == ["tiny"] * 2
@@ -84,7 +170,8 @@ def test_local_tiers_start_in_a_running_loop_and_keep_to_a_schema_at_two_ranks(t
     options = {"json_schema": schema, "temperature": 0, "max_dynamic_patch": 1}
 
     async def ask():
-        with tilewire.local(tiny, tp=2, dtype="float32", limit_mm_per_prompt={"image": 1}) as own:
+        flags = {"limit_mm_per_prompt": {"image": np.int64(1)}, "enforce_eager": np.True_}
+        with tilewire.local(tiny, tp=2, dtype="float32", **flags) as own:
             return own.generate_all(
                 [tilewire.Request(QUESTION, [ROCKET] * count, **options) for count in (1, 2)]
             )
@@ -140,6 +227,24 @@ def test_local_tiers_end_when_python_is_killed(tiny):
         tiers = process.descendants()
         process.popen.kill()
         assert_all_end(tiers)
+
+
+def test_a_forked_worker_does_not_keep_the_local_tiers_of_a_killed_python(tiny):
+    code = """
+import os, signal, sys, tilewire
+with tilewire.local(sys.argv[1]):
+    if worker := os.fork():
+        print(f"worker {worker}.", file=sys.stderr)
+    signal.pause()
+"""
+    with started(tiny, program=[sys.executable, "-c", code]) as process:
+        worker = int(process.logged(r"worker (\d+)\.")[1])
+        try:
+            tiers = [each for each in process.descendants() if each.pid != worker]
+            process.popen.kill()
+            assert_all_end(tiers)
+        finally:
+            os.kill(worker, signal.SIGKILL)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])

@@ -3,6 +3,7 @@
 import os
 import re
 import ssl
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Connection:
                 f"such as {DEFAULT_ADDRESS}"
             )
         self.address = address
+        self._process = os.getpid()
         self._timeout = timeout
         self._metadata = _authorization(api_key)
         self._credentials = grpc.ssl_channel_credentials(_roots(tls)) if tls else None
@@ -47,10 +49,15 @@ class Connection:
 
     def call_arguments(self, timeout: float | None) -> dict[str, Any]:
         """The keywords of every call on a stub: its deadline, and any metadata."""
-        seconds = self._timeout if timeout is None else timeout
-        if not (isinstance(seconds, int | float) and seconds > 0):
+        if os.getpid() != self._process:  # the call could hang past its deadline, or crash
+            raise invalid(
+                "this client was made before a fork, which gRPC does not survive; make one in "
+                'each process, and start those with multiprocessing\'s "spawn"'
+            )
+        seconds: object = self._timeout if timeout is None else timeout
+        if not (isinstance(seconds, Real) and float(seconds) > 0):
             raise invalid(f"timeout is {quoted(seconds)}; it must be a number of seconds above 0")
-        return {"timeout": min(seconds, _MAX_TIMEOUT), "metadata": self._metadata}
+        return {"timeout": min(float(seconds), _MAX_TIMEOUT), "metadata": self._metadata}
 
 
 def _authorization(key: str | None) -> tuple[tuple[str, str], ...]:

@@ -36,6 +36,11 @@ def stream_left() -> Error:
     return Error(StatusCode.CANCELLED, "CANCELLED", message)
 
 
+def cancelled() -> Error:
+    message = "the call was cancelled, as its client or its stream was closed; close it later"
+    return Error(StatusCode.CANCELLED, "CANCELLED", message)
+
+
 def detached(error: Error) -> Error:
     """A copy to keep, without the traceback that holds the request's images in memory."""
     return Error(error.code, error.reason, error.message, error.retry_after)

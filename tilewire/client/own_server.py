@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
+from weakref import WeakSet
 
 from grpc import StatusCode
 
@@ -24,6 +25,17 @@ from tilewire.progress import START_SECONDS
 _PRIVATE = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "disable_log_requests": True}
 _STOP_SECONDS, _DRAIN_SECONDS = 30, 5
 _LINES_KEPT = 20
+
+_lifelines: WeakSet[IO[str]] = WeakSet()
+
+
+def _drop_lifelines() -> None:
+    """Or a forked worker that outlives a killed Python would keep its servers running."""
+    for each in [*_lifelines]:
+        each.close()
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 @contextmanager
@@ -52,6 +64,7 @@ def local(
         start_new_session=True,  # interrupting a call must not stop the server
     )
     assert server.stdin and server.stdout  # noqa: PT018
+    _lifelines.add(server.stdin)
     last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
     relay = threading.Thread(target=_relay, args=(server.stderr, last_lines), daemon=True)
     relay.start()
@@ -73,9 +86,14 @@ def local(
 
 
 def _flag_value(value: object) -> object:
+    value = _plain(value)
     if isinstance(value, dict):
-        return json.dumps(value)
+        return json.dumps({name: _plain(each) for name, each in value.items()})
     return tuple(value) if isinstance(value, list) else value
+
+
+def _plain(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers and arrays
 
 
 def _relay(log: IO[str], last_lines: deque[str]) -> None:

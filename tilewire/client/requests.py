@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, SupportsIndex, TypedDict, Unpack
 
 from tilewire.client.errors import Error, invalid
 from tilewire.client.images import Image, Source, image_message
@@ -67,12 +67,15 @@ class Request:
 def requests_of(
     prompts: Iterable[Prompt | Request], shared: Options, concurrency: int
 ) -> Iterable[Request]:
-    if isinstance(prompts, str):
+    first = prompts[0] if isinstance(prompts, Sequence) and prompts else None
+    if isinstance(prompts, str | Request) or (isinstance(first, Mapping) and "role" in first):
         raise invalid("generate_all takes a list of prompts; for one, call generate")
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
+        raise invalid("generate_all would ask about a table's or dict's keys; give its prompts")
     if "images" in shared:
         raise invalid("generate_all takes no images; give each prompt as Request(prompt, images)")
-    if concurrency < 1:
-        raise invalid(f"concurrency is {concurrency}; it must be at least 1")
+    if not isinstance(concurrency, SupportsIndex) or concurrency < 1:
+        raise invalid(f"concurrency is {quoted(concurrency)}; it must be a whole number above 0")
     each = (one if isinstance(one, Request) else Request(one) for one in prompts)
     return (Request(one.prompt, one.images, **shared | one.options) for one in each)
 

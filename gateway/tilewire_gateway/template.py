@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tilewire.errors import Reason, RequestError, StartupError
@@ -15,6 +14,7 @@ from tilewire.v1.inference_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_USER, Me
 from tilewire_gateway.tokenizer import Tokenizer, any_of
 
 _ROLES = {ROLE_SYSTEM: "system", ROLE_USER: "user", ROLE_ASSISTANT: "assistant"}
+_PROBE = "What does the probe show?"
 
 
 class Template:
@@ -28,9 +28,15 @@ class Template:
             raise StartupError(f"{folder} has no chat template for images; use an instruct model")
         self._source = source
         try:
-            self.render([Message(role=ROLE_USER, parts=[Part(text="?")])])
+            prompt = self.render([Message(role=ROLE_USER, parts=[Part(text=_PROBE)])])
         except RequestError as error:
             raise StartupError(f"{error}; download the files in {folder} again") from error
+        if _PROBE not in prompt:
+            form = "a list of parts" if chat.takes_parts else "a string"
+            raise StartupError(
+                f"the chat template in {folder} leaves out a message's text; "
+                f"make it take a content that is {form}"
+            )
 
     def render(self, messages: Sequence[Message]) -> str:
         _check(messages)
@@ -46,7 +52,7 @@ class Template:
             rendered: Any = render_jinja_template(
                 [turns], chat_template=self._source, add_generation_prompt=True, **variables
             )
-        except jinja2.TemplateError as error:
+        except Exception as error:  # a template may raise whatever Python can
             raise RequestError(
                 Reason.INVALID_REQUEST,
                 f"the model's chat template refuses the messages ({error})",

@@ -209,6 +209,7 @@ async def test_a_stop_token_cannot_end_an_answer_that_does_not_fit_yet():
         ({"json_schema": json.dumps({"$ref": "#/" + "a" * 400})}, "does not exist"),
         ({"json_schema": json.dumps({"type": "\n    a\n    ^\nerror: b" + "\r" * 999})}, "used"),
         ({"json_schema": "{"}, "EOF"),
+        ({"json_schema": json.dumps({"name": "a", "schema": INVOICE})}, "OpenAI's wrapper"),
         ({"json_schema": '{"type": "text"}'}, "Invalid type: text"),
         ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),
         ({"json_schema": '{"$ref": "#"}'}, "no text fits"),

@@ -1,8 +1,10 @@
 import io
+import json
 import os
 import resource
 import shutil
 import signal
+from itertools import permutations
 from pathlib import Path
 
 import pillow_heif
@@ -15,7 +17,8 @@ from tests.support.results import lines_of
 from tests.support.tiny import with_fixed_weights
 from tilewire import Client
 from tilewire.batch.folder import read_folder
-from tilewire.batch.inputs import Notes
+from tilewire.batch.inputs import Input, Notes
+from tilewire.batch.lines import read_line
 from tilewire.batch.manifest import read_manifest
 
 DOT = saved(Image.new("RGB", (8, 8), "red"))
@@ -152,6 +155,41 @@ def test_a_jsonl_manifest_is_answered_in_a_schema_and_a_bad_row_fails_alone(serv
         "1#2": "an earlier row has the id '1'; give each row its own",
         "nested": "line 8: its image is an object; make it a string",
     }
+
+
+def test_a_failure_that_pandas_saved_back_is_still_a_failure():
+    line = {"id": "a", "text": None, "usage": None, "input": {"digest": "d", "bytes": 3}}
+    failed = line | {"error": {"reason": "INVALID_IMAGE", "message": "cut short"}}
+    answered = line | {"text": "", "error": None}
+    reasons = [read_line(json.dumps(each).encode()).reason for each in (failed, answered)]
+    assert reasons == ["INVALID_IMAGE", None]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"images": str(["a.png", "it's\\b.png"])}, ("?", ("a.png", "it's\\b.png"))),
+        ({"images": str(["it's.png", "a.png"])}, ("?", ("it's.png", "a.png"))),
+        ({"image": "a.png", "prompt": float("nan")}, ("?", ("a.png",))),
+        ({"images": "['a.png' 'b.png']"}, "is not a JSON list"),
+        ({"custom_id": "a", "url": "/v1/chat/completions", "body": {}}, "OpenAI's batch format"),
+    ],
+)
+def test_a_row_from_another_tool_is_read_or_named(tmp_path, row, expected):
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    (one,) = read_manifest(path, "?", Notes())
+    if isinstance(expected, str):
+        assert expected in one.problem[1]
+    else:
+        assert (one.prompt, one.images) == expected
+
+
+@pytest.mark.parametrize("names", [*permutations(["caf\u00e9.png", "cafe\u0301.png"])])
+def test_a_name_is_found_however_its_accent_is_spelled_but_as_written_first(tmp_path, names):
+    other, written = (tmp_path / name for name in names)
+    for path in other, written:
+        path.touch()
+        assert Input("a", images=(written.name,)).sources(tmp_path) == [path]
 
 
 def test_a_spreadsheets_manifest_is_read_and_a_bad_row_fails_alone(tmp_path):

@@ -130,6 +130,24 @@ ONLY_AT_START = {
         "llm_config.num_attention_heads is '14'",
     ),
     "broken template": (writing("chat_template.jinja", b"image {% if"), "chat template"),
+    "failing template": (writing("chat_template.jinja", b"{{ 'image' + 1 }}"), "chat template"),
+    "template for parts": (
+        writing(
+            "chat_template.jinja",
+            b"image {% for p in messages[0].content %}{{ p.text }}{% endfor %}",
+        ),
+        "leaves out a message's text",
+    ),
+    "LFS config": (writing("config.json", POINTER), r"config\.json is a Git LFS pointer"),
+    "broken link": (
+        lambda folder: (folder / "chat_template.json").symlink_to("../../blobs/0"),
+        "chat_template.json is a link that leads nowhere",
+    ),
+    "adapter inside": (writing("adapter_model.safetensors", b""), "as --lora too"),
+    "no tiles": (in_config(lambda c: c.update(max_dynamic_patch=0)), "max_dynamic_patch is 0"),
+    "odd tiles": (in_config(lambda c: c.update(force_image_size=100)), "100 pixels .* of 28"),
+    "system list": (in_config(lambda c: c.update(system_message=["a"])), "is no text"),
+    "bitsandbytes": (in_llm_config(quantization_config={"load_in_4bit": True}), "BITSANDBYTES"),
 }
 
 
@@ -175,6 +193,37 @@ def test_check_finds_a_flipped_bit_by_the_hubs_hash(copy):
     path.write_bytes(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])
     result = tilewire("check", copy)
     assert (result.returncode, f"but the hub's is {known}" in result.stdout) == (1, True)
+
+
+def test_check_finds_a_download_that_was_only_given_its_room(copy):
+    rewrite(copy, lambda tensors: [tensors[name].zero_() for name in (TABLE, BIAS)])
+    result = tilewire("check", copy)
+    assert (result.returncode, re.findall(r"(\S+) in .* all zeros", result.stdout)) == (1, [TABLE])
+
+
+def test_a_folder_of_the_wrong_kind_is_named(copy, tiny, tmp_path):
+    with pytest.raises(StartupError, match=f"own folder, such as {copy}"):
+        describe(copy.parent)
+    with pytest.raises(StartupError, match="serve a merged model without it"):
+        open_model(str(copy), lora=copy)
+    shutil.copy(tiny / "config.json", tmp_path)
+    with pytest.raises(StartupError, match="save the processor there too"):
+        describe(tmp_path)
+
+
+def test_a_processors_tile_count_is_checked_as_a_configs_is(internvl, tmp_path):
+    shutil.copy(internvl.hf / "config.json", tmp_path)
+    (path := tmp_path / "preprocessor_config.json").write_text('{"max_patches": 6.0}')
+    assert repr(describe(tmp_path).tiling.max_dynamic_patch) == "6"
+    path.write_text('{"max_patches": "6"}')
+    with pytest.raises(StartupError, match=r"preprocessor_config\.json: max_patches is '6'"):
+        describe(tmp_path)
+
+
+def test_a_model_that_was_saved_compiled_is_the_same_model(copy, internvl):
+    rewrite(copy, lambda t: t.update({f"_orig_mod.{name}": t.pop(name) for name in [*t]}))
+    ours, theirs = (open_model(str(f)).checkpoint.fingerprints() for f in (internvl.original, copy))
+    assert ours == theirs
 
 
 def test_configs_may_have_a_byte_order_mark_crlf_and_whole_floats(copy, internvl):

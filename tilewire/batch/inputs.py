@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from tilewire.client.images import is_url
 
@@ -37,10 +38,10 @@ class Input:
 
 
 def _located(folder: Path, image: str) -> Path:
-    # A manifest written on Windows has backslashes, which here could also be part of a name.
-    if "\\" in image and not os.path.lexists(folder / image):
-        image = image.replace("\\", "/")
-    return folder / image
+    """As written if that exists. Windows has other slashes, and macOS spells accents apart."""
+    slashed = image.replace("\\", "/")
+    spellings = image, slashed, normalize("NFC", slashed), normalize("NFD", slashed)
+    return folder / next((each for each in spellings if os.path.lexists(folder / each)), slashed)
 
 
 def short_digest(text: str) -> str:

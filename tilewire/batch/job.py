@@ -138,7 +138,8 @@ def _as_startup_errors() -> Iterator[None]:
     try:
         yield
     except (Error, OSError) as error:
-        raise StartupError(str(error)) from error
+        lacks_key = isinstance(error, Error) and error.reason == "UNAUTHENTICATED"
+        raise StartupError(f"{error}{', which --api-key does' * lacks_key}") from error
     except sqlite3.OperationalError as error:
         raise StartupError(
             f"cannot keep the list of inputs in a temporary file ({error}); "

@@ -41,7 +41,8 @@ def read_line(data: bytes) -> Line | None:
     try:
         line = json.loads(data)
         line["id"].encode()
-        reason = None if "text" in line else str(line["error"]["reason"])
+        # pandas saves a failure back with a null text.
+        reason = str(line["error"]["reason"]) if line.get("text") is None else None
         return Line(line["id"], reason, line["input"]["digest"], line["input"]["bytes"])
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None

@@ -1,9 +1,11 @@
 """Reads a CSV or JSONL manifest, one row at a time."""
 
+import ast
 import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -58,7 +60,13 @@ def _jsonl(file: TextIO, _notes: Notes) -> Rows:
         first = False
         try:
             # Numbers stay as they were written, and a key that comes twice is seen.
-            row = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=str)
+            row = json.loads(
+                text,
+                object_pairs_hook=tuple,
+                parse_int=str,
+                parse_float=str,
+                parse_constant=lambda word: None if word == "NaN" else word,  # an empty cell
+            )
         except (ValueError, RecursionError) as error:
             yield line, f"it is not JSON ({getattr(error, 'msg', error)}); correct it"
         else:
@@ -140,6 +148,8 @@ def _columns(names: list[str]) -> tuple[list[str], str]:
     known = _known(names)
     if twice := [name for name in known if known.count(name) > 1]:
         raise ValueError(f"{twice[0]!r} comes twice; rename one (images may be image1, image2)")
+    if {"custom_id", "body"} <= {*names}:
+        raise ValueError("it is a request of OpenAI's batch format; write id, image and prompt")
     prompt = "prompt" if "prompt" in names else _OTHER_PROMPT
     if images := [*filter(_IMAGE.fullmatch, names)]:
         return images, prompt
@@ -188,15 +198,23 @@ def _text(value: object, what: str) -> str:
 
 
 def _images(value: object) -> list[str]:
-    if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise ValueError(f"{quoted(value)} is not a JSON list; correct it") from None
+    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
+        value = _list_in(value.strip())
     images = (
         _text(one, "image").strip() for one in (value if isinstance(value, list) else [value])
     )
     return [image for image in images if image]
+
+
+def _list_in(cell: str) -> object:
+    """As JSON, or as Python prints a list, which is what pandas saves."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        # Python would join the names in NumPy's ['a' 'b'], so only its own spelling counts.
+        if repr(names := ast.literal_eval(cell)) == cell:
+            return names
+    raise ValueError(f"{quoted(cell)} is not a JSON list; correct it")
 
 
 def _bad_row(own_id: str, line: int, problem: str) -> Input:

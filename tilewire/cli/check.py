@@ -9,7 +9,7 @@ from tilewire.errors import StartupError
 from tilewire.model.catalog import describe
 from tilewire.model.checkpoint import Checkpoint
 from tilewire.model.files import locate
-from tilewire.model.verify import changed_files, hub_hashes, non_finite_tensors
+from tilewire.model.verify import changed_files, damaged_tensors, hub_hashes
 
 
 def check(model: str, lora: Path | None) -> bool:
@@ -33,7 +33,7 @@ def check(model: str, lora: Path | None) -> bool:
             PromptBuilder(folder, description)
         with noting_failure():
             checkpoint = Checkpoint(description, folder, lora)
-            problems += non_finite_tensors(checkpoint)
+            problems += damaged_tensors(checkpoint)
         hashes = hub_hashes(folder)
         problems += changed_files(hashes)
 

@@ -44,7 +44,12 @@ class Adapter:
     """Both dicts are keyed by the name of the checkpoint's tensor, which `find` knows."""
 
     def __init__(self, folder: Path, find: Callable[[str], str | None]) -> None:
-        config = read_json(folder / "adapter_config.json")
+        if not (path := folder / "adapter_config.json").exists():
+            raise StartupError(
+                f"{folder} has no {path.name}; give --lora a PEFT adapter's own folder, "
+                "and serve a merged model without it"
+            )
+        config = read_json(path)
         unserved = [name for name in _UNSERVED if config.get(name)]
         if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
             unserved.append(f"init_lora_weights={start}")

@@ -52,8 +52,9 @@ def require(setting: str, found: object, *served: object) -> None:
 
 def refuse_quantized(config: dict[str, Any]) -> None:
     if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method") or "bitsandbytes"  # which once gave no name
         raise StartupError(
-            f"this checkpoint is quantized with {str(quantization.get('quant_method')).upper()}, "
+            f"this checkpoint is quantized with {str(method).upper()}, "
             "which is not served yet; use the model's unquantized version"
         )
 

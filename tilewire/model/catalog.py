@@ -1,14 +1,12 @@
 """Picks a model's family from its config."""
 
-import math
 from pathlib import Path
-from typing import Any
 
 from tilewire.errors import StartupError
 from tilewire.model.backbones import refuse_quantized
+from tilewire.model.configs import read_config
 from tilewire.model.description import Description
 from tilewire.model.families import internvl, smolvlm
-from tilewire.model.files import read_json
 
 _FAMILIES = {
     "idefics3": smolvlm.describe,
@@ -17,33 +15,9 @@ _FAMILIES = {
     "internvl": internvl.describe_hf,
 }
 
-_NUMBERS = {
-    *("hidden_size", "intermediate_size", "vocab_size", "num_hidden_layers", "num_attention_heads"),
-    *("max_position_embeddings", "rms_norm_eps", "layer_norm_eps", "rope_theta", "scale_factor"),
-    *("downsample_ratio", "select_layer", "max_dynamic_patch", "min_dynamic_patch"),
-}
-_NUMBERS_OR_NULL = {"num_key_value_heads", "head_dim", "force_image_size", "factor"}
-
-
-def _tidy_numbers(config: dict[str, Any], path: str) -> None:
-    """Configs get edited by hand: 12.0 is 12, and "12" is named rather than computed with."""
-    for key, value in config.items():
-        is_number = type(value) in (int, float) and math.isfinite(value)
-        if isinstance(value, dict):
-            _tidy_numbers(value, f"{path}{key}.")
-        elif is_number:
-            config[key] = int(value) if value == int(value) else value
-        elif key in _NUMBERS or (key in _NUMBERS_OR_NULL and value is not None):
-            raise StartupError(f"{path}{key} is {value!r}; it must be a number")
-
 
 def describe(folder: Path) -> Description:
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise StartupError(
-            f"{folder} is an adapter; give its base model, and this folder as --lora"
-        )
-    config = read_json(folder / "config.json")
-    _tidy_numbers(config, f"{folder / 'config.json'}: ")
+    config = read_config(folder)
     kind = config.get("model_type")
     if kind not in _FAMILIES:
         raise StartupError(

@@ -26,6 +26,11 @@ class Checkpoint:
     ) -> None:
         self._description = description
         self.is_dummy = folder is None
+        if folder and not lora and any(folder.glob("adapter_model.*")):
+            raise StartupError(
+                f"{folder} holds an adapter beside the model's weights; give the folder as --lora "
+                "too, or remove the adapter's files if it is merged already"
+            )
         stored = _list_shards(folder) if folder else []
         self.tensors = {self._usual(tensor.name): tensor for tensor in stored}
         self.sources: dict[Part, Sources] = {
@@ -49,6 +54,7 @@ class Checkpoint:
         )
 
     def _usual(self, name: str) -> str:
+        name = name.replace("_orig_mod.", "")  # which torch.compile adds
         for alias, usual in self._description.aliases.items():
             if name.startswith(alias):
                 return usual + name.removeprefix(alias)

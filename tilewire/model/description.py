@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tilewire.errors import StartupError
 from tilewire.hashing import digest
 from tilewire.tiles import Tiling
 
@@ -30,7 +31,13 @@ class Tower:
     column_major: bool = False  # the order of a tile's rows
 
     def rows_for(self, tile_size: int) -> int:
-        return (tile_size // self.patch_size // self.merge) ** 2
+        side, rest = divmod(tile_size // self.patch_size, self.merge)
+        if rest or side < 1:
+            raise StartupError(
+                f"this model's tiles have {tile_size} pixels a side; "
+                f"make that a multiple of {self.patch_size * self.merge} in its config"
+            )
+        return side**2
 
 
 @dataclass(frozen=True)

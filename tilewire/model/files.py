@@ -43,6 +43,15 @@ def refuse_lfs_pointer(path: Path) -> None:
             )
 
 
+def refuse_broken_links(folder: Path) -> None:
+    """Or an optional config would count as absent."""
+    for path in (path for pattern in _SMALL_FILES for path in sorted(folder.glob(pattern))):
+        if not path.exists():
+            raise StartupError(
+                f"{path} is a link that leads nowhere; copy the model again, with `cp -L`"
+            )
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -52,6 +61,7 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        refuse_lfs_pointer(path)
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {path} as JSON ({error}); copy it again") from error
@@ -62,9 +72,3 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
-
-
-def read_image_processor(folder: Path) -> dict[str, Any]:
-    """Newer transformers nests it in the processor's config."""
-    nested = read_optional_json(folder / "processor_config.json").get("image_processor")
-    return nested or read_optional_json(folder / "preprocessor_config.json")

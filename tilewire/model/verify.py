@@ -9,9 +9,10 @@ from tqdm import tqdm
 
 from tilewire.floats import EXPONENTS, count_non_finite
 from tilewire.model.checkpoint import Checkpoint
+from tilewire.model.stored import StoredTensor
 
 
-def non_finite_tensors(checkpoint: Checkpoint) -> Iterator[str]:
+def damaged_tensors(checkpoint: Checkpoint) -> Iterator[str]:
     factors = [
         factor for update in checkpoint.updates.values() for factor in (update.down, update.up)
     ]
@@ -19,6 +20,12 @@ def non_finite_tensors(checkpoint: Checkpoint) -> Iterator[str]:
     for tensor in tqdm(tensors, "values", unit=" tensors", leave=False, disable=None):
         if count := sum(count_non_finite(piece, tensor.dtype) for piece in tensor.pieces()):
             yield f"{tensor} has {count:,} non-finite values; download or save it again"
+        elif _is_a_hole(tensor) and tensor not in factors:
+            yield f"{tensor} is all zeros, as in an unfinished download; download or save it again"
+
+
+def _is_a_hole(tensor: StoredTensor) -> bool:
+    return len(tensor.shape) > 1 and all(piece.count(0) == len(piece) for piece in tensor.pieces())
 
 
 def hub_hashes(folder: Path) -> dict[Path, str]:

@@ -10,6 +10,7 @@ from tilewire.errors import quoted
 _VERBOSE_FLAG = re.compile(r"\(\?[a-zA-Z]*x")
 _VALUES = {"const", "enum", "default", "example", "examples"}
 _SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions", "schemas"}
+_WRAPPER = {"name", "description", "strict", "schema", "x-guidance"}
 _BOUNDS = ("exclusiveMinimum", "minimum", 1), ("exclusiveMaximum", "maximum", -1)
 _EXACT = 2**53  # llguidance reads every number as a 64-bit float
 _STEPS = 4  # its parser and its printing may each be a step off
@@ -40,6 +41,8 @@ def regex_literal(regex: str) -> str:
 
 
 def mend_schema(schema: Any) -> None:
+    if isinstance(schema, dict) and "schema" in schema and schema.keys() <= _WRAPPER:
+        raise UnsoundError("it is OpenAI's wrapper, which allows any JSON; give only its `schema`")
     for node in _subschemas(schema):
         _check_patterns(node)
         _check_numbers([node.get("const"), node.get("enum")])

@@ -9,8 +9,8 @@ from PIL import Image
 
 from tilewire.errors import StartupError
 from tilewire.model.backbones import backbone_of, describe_language, require
+from tilewire.model.configs import read_image_processor
 from tilewire.model.description import Chat, Description, Tower
-from tilewire.model.files import read_image_processor
 from tilewire.tiles import Size, TilePlan
 
 _PLACEHOLDER = "<IMG_CONTEXT>"
@@ -124,6 +124,8 @@ def describe_original(_folder: Path, config: dict[str, Any]) -> Description:
     require("pad2square", config.get("pad2square") or False, False)
     require("ps_version", config["ps_version"], "v1", "v2")
     require("template", config["template"], *_TEMPLATES)
+    if not isinstance(config.get("system_message"), str | None):
+        raise StartupError("this model's system_message is no text; make it one string")
 
     vision = _ORIGINAL_TOWER_DEFAULTS | config["vision_config"]
     tower = _tower(

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilewire.errors import StartupError
 from tilewire.model.backbones import describe_language, require
+from tilewire.model.configs import read_image_processor
 from tilewire.model.description import Chat, Description, Tower
-from tilewire.model.files import read_image_processor
 from tilewire.tiles import Size, TilePlan
 
 _FENCE = "<fake_token_around_image>"
@@ -77,6 +78,11 @@ def describe(folder: Path, config: dict[str, Any]) -> Description:
     vision = _TOWER_DEFAULTS | config["vision_config"]
     require("tower activation", vision["hidden_act"], "gelu_pytorch_tanh")
     processor, tile_size = read_image_processor(folder), vision["image_size"]
+    if not processor:
+        raise StartupError(
+            f"{folder} has no preprocessor_config.json; save the processor there too, "
+            "or copy its files from the base model"
+        )
     require("tile size", processor["max_image_size"]["longest_edge"], tile_size)
     require("do_resize", processor.get("do_resize", True), True)
     tower = Tower(

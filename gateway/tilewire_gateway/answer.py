@@ -29,7 +29,7 @@ class Answer:
                 choice.stop_token_id = token
             if last:
                 piece += self._detokenizer.flush()
-            choice.text += self._stops.push(piece) if self.length > self._min_tokens else piece
+            choice.text += self._stops.push(piece, may_stop=self.length > self._min_tokens)
             if self._stops.found:
                 choice.finish_reason, choice.stop_string = FINISH_REASON_STOP, self._stops.found
                 break

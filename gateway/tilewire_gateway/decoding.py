@@ -52,7 +52,8 @@ class Decoding:
     async def tokens(self, waits: bool) -> AsyncGenerator[Tokens, None]:
         """Yields until the caller leaves, which it does at a finish reason if not before.
 
-        With `waits`, full queues delay it until its deadline, and do not refuse it.
+        With `waits`, full queues delay it until its deadline, and do not refuse it. The same
+        holds once its request is admitted, whose client may have a part of the answer already.
         """
         while True:
             try:
@@ -61,7 +62,11 @@ class Decoding:
                         yield tokens
             except RequestError as error:
                 is_late = time.monotonic() > self._deadline
-                if error.reason is not Reason.OVERLOADED or is_late or not waits:
+                if (
+                    error.reason is not Reason.OVERLOADED
+                    or is_late
+                    or not (waits or self._start.admitted)
+                ):
                     raise
             self._images.release()  # or waiters could fill an encoder with a few images each
             await asyncio.sleep(random.uniform(*_ROOM_SECONDS))

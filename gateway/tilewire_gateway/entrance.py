@@ -23,7 +23,7 @@ from tilewire_gateway.routing import Router
 
 logger = logging.getLogger(__name__)
 
-_LEAST_BYTES = 64 << 10  # what a request costs beside its own size
+_LEAST_BYTES = 64 << 10  # what an answer costs beside its request's size
 _MAX_RETRY_SECONDS = 60
 
 
@@ -135,6 +135,7 @@ class Visit:
         self.tenant = b""
         self.usage = Usage()
         self.held_bytes = 0
+        self._size, self._answers = 0, 1
         self._entrance = entrance
         self._arrived = time.monotonic()
 
@@ -144,9 +145,14 @@ class Visit:
 
     def hold(self, size: int) -> None:
         """Raises what it counts for to `size`, as when its images turn out larger than its text."""
-        if (more := size + _LEAST_BYTES - self.held_bytes) > 0:
+        self._size = max(self._size, size)
+        if (more := self._size + self._answers * _LEAST_BYTES - self.held_bytes) > 0:
             self._entrance.take(more, own=self.held_bytes)
             self.held_bytes += more
+
+    def expect(self, answers: int) -> None:
+        self._answers = answers
+        self.hold(0)
 
     def first_token(self, prompt_tokens: int, cached_tokens: int) -> None:
         self.usage.prompt_tokens, self.usage.cached_tokens = prompt_tokens, cached_tokens

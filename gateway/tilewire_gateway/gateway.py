@@ -92,6 +92,7 @@ class Gateway:
         self._check_model(request)
         check_request(request)
         unfinished, usage, own_id = request.sampling.n or 1, visit.usage, tracing.request_id.get()
+        visit.expect(unfinished)
         with self._time_limit() as deadline:
             prepared = await self._prepare(request, visit, deadline)
             prompt = prepared.start.prompt_token_ids

@@ -53,12 +53,15 @@ class StopStrings:
         self._stops = stops
         self._held = ""
 
-    def push(self, piece: str) -> str:
+    def push(self, piece: str, may_stop: bool = True) -> str:
+        """A stop string counts in the piece where it ends."""
         if not self._stops:
             return piece
         text = self._held + piece
         matches = [
-            (at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0
+            (at + len(stop), at, stop)
+            for stop in self._stops
+            if may_stop and (at := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
         ]
         if matches:
             # The one that ends first, so that the answer does not depend on how text is split.

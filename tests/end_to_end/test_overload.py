@@ -6,6 +6,7 @@ import socket
 import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 import aiohttp
 import grpc
@@ -18,9 +19,10 @@ from tests.support.chats import ROCKET, ask
 from tests.support.fleet import get, metric
 from tests.support.load import small_chats
 from tests.support.processes import DEADLINE, describe, request, serve, tokens, wait_until
+from tilewire.errors import RequestError
 from tilewire.internal.v1.encoder_pb2 import StageRequest, StageResponse
 from tilewire.internal.v1.encoder_pb2_grpc import EncoderServiceStub
-from tilewire.v1.inference_pb2 import GenerateBatchRequest
+from tilewire.v1.inference_pb2 import GenerateBatchRequest, GetModelInfoRequest
 
 CLIENTS = 500
 
@@ -140,6 +142,36 @@ def test_a_batch_larger_than_the_queues_does_not_crowd_out_its_own_requests(smal
     batch = GenerateBatchRequest(requests=[request(chat, max_tokens=2) for _ in range(10)])
     results = small.stub.GenerateBatch(batch, timeout=DEADLINE).results
     assert [result.error.message or len(tokens(result.response)) for result in results] == [2] * 10
+
+
+def test_thousands_of_calls_at_once_each_get_their_answer(small):
+    """They pile up in gRPC while the gateway is frozen, as they do behind a busy event loop."""
+    gateway = next(each for each in small.process.descendants() if "gateway" in each.cmdline())
+    ask_for_info = partial(small.stub.GetModelInfo.future, GetModelInfoRequest(), timeout=DEADLINE)
+    ask_for_info().result()
+    gateway.suspend()
+    try:
+        calls = [ask_for_info() for _ in range(5000)]
+    finally:
+        gateway.resume()
+    assert Counter(call.code() for call in calls) == {grpc.StatusCode.OK: 5000}
+
+
+def test_further_answers_count_against_the_gateways_bytes(small):
+    small.wait_until_nothing_is_held()
+    time.sleep(0.2)
+    first = small.stream(ask("Hi"), n=128, max_tokens=900)  # 8 of the 12 MiB
+    next(first)
+    with pytest.raises(RequestError, match="--max-inflight-bytes"):
+        small.generate(ask("Hi"), n=128)
+    first.cancel()
+
+
+@pytest.mark.parametrize("chat", [ask("Hi"), ask(ROCKET, "Hi")], ids=["text", "image"])
+def test_further_answers_wait_for_the_room_that_their_own_request_fills(tiny, chat):
+    with serve(tiny, "--max-queued-requests=1", "--failover-timeout=0.1") as service:
+        answers = service.generate(chat, n=6, max_tokens=300, max_dynamic_patch=1).choices
+    assert [len(answer.token_ids) for answer in answers] == [300] * 6
 
 
 def test_an_image_that_nobody_pulls_expires(small):

@@ -71,6 +71,7 @@ def test_text_ends_before_the_first_stop_string_however_it_is_split(parts, stops
     ("stops", "min_tokens", "reason", "expected"),
     [
         (["yz"], 0, 0, ("x", 3, FINISH_REASON_STOP)),
+        (["yz"], 2, 0, ("x", 3, FINISH_REASON_STOP)),
         (["yz"], 3, 0, ("xyzq", 6, FINISH_REASON_STOP)),
         (["zz"], 0, FINISH_REASON_LENGTH, ("xyzqyz", 6, FINISH_REASON_LENGTH)),
         ([], 0, FINISH_REASON_STOP, ("xyzqy", 6, FINISH_REASON_STOP)),

@@ -45,6 +45,11 @@ _SERVER_OPTIONS = [
     *_OPTIONS,
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.so_reuseport", 0),  # or a second server would share a busy port in silence
+    # Calls that the event loop has yet to take up. By default gRPC cancels them from 1,000 on, or
+    # after 30 s, which looks like a death to their callers. Our own bounds refuse with a reason.
+    ("grpc.server.max_pending_requests", 1 << 16),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
 ]
 CHANNEL_OPTIONS = [
     *_OPTIONS,

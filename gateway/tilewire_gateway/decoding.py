@@ -1,8 +1,6 @@
 """One answer, from as many decoders as it takes: each goes on from the tokens of the last."""
 
-import asyncio
 import logging
-import random
 import time
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
@@ -23,7 +21,6 @@ logger = logging.getLogger(__name__)
 # Tokens to compute alone, by how many decoders were lost. At one more, the request fails.
 _PROBATION = (0, 2, 64, 4096)
 _TRIES = 32
-_ROOM_SECONDS = 0.2, 1.0  # between looks for room, scattered so that waiters do not come at once
 
 
 class Decoding:
@@ -61,15 +58,15 @@ class Decoding:
                     async for tokens in stream:
                         yield tokens
             except RequestError as error:
-                is_late = time.monotonic() > self._deadline
-                if (
-                    error.reason is not Reason.OVERLOADED
-                    or is_late
-                    or not (waits or self._start.admitted)
-                ):
+                may_wait = (waits or self._start.admitted) and time.monotonic() < self._deadline
+                if error.reason is not Reason.OVERLOADED or not may_wait:
                     raise
-            self._images.release()  # or waiters could fill an encoder with a few images each
-            await asyncio.sleep(random.uniform(*_ROOM_SECONDS))
+            # Or waiters could fill an encoder with a few images each.
+            if self._index or self._start.generated_token_ids:
+                self._images.let_go(self._index)
+            else:  # the other answers have not begun
+                self._images.release()
+            await self._router.wait_for_room(self._deadline)
 
     async def _from_any_decoder(self) -> AsyncGenerator[Tokens, None]:
         start, has_images = self._start, bool(self._prepared.images)
@@ -88,7 +85,7 @@ class Decoding:
                     metrics.FAILOVERS.labels("decoder").inc(start.admitted)
                     start.admitted = True
                 elif start.admitted:
-                    await asyncio.sleep(self._router.failover_timeout / _TRIES)
+                    raise
         raise RequestError(Reason.UNAVAILABLE, f"it was tried {_TRIES} times; try again later")
 
     @property
@@ -129,13 +126,13 @@ class Decoding:
             call = DecoderServiceStub(decoder.channel).Generate(
                 timeout=self._deadline - time.monotonic(), metadata=tracing.outgoing()
             )
-            with decoder.calling(call):
+            with decoder.calling(call, start.admitted):
                 await send(call, GenerateRequest(start=start))
                 while isinstance(message := await call.read(), GenerateResponse):
                     start.admitted = True
                     if message.HasField("tokens"):
                         until_prefilled.close()
-                        self._images.prefilled(self._index)
+                        self._images.let_go(self._index)
                         start.generated_token_ids.extend(message.tokens.token_ids)
                         start.probation = max(0, start.probation - len(message.tokens.token_ids))
                         yield message.tokens

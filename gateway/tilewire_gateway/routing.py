@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
@@ -23,6 +24,8 @@ _CONVERSATIONS_KEPT = 50_000
 _SLACK_ANSWERS = 4
 _SLACK_SHARE = 16  # an encoder is overloaded when it is this part of its queue behind the idlest
 _PROBLEMS_SHOWN = 4
+_ROOM_SECONDS = 0.2, 1.0  # between looks for room, scattered so that waiters do not come at once
+_FEW_WAITERS = 500
 
 
 class Router:
@@ -31,7 +34,8 @@ class Router:
         self.fingerprints = fingerprints
         self.encoders = Fleet("encoder", settings.encoder, fingerprints, settings)
         self.decoders = Fleet("decoder", settings.decoder, fingerprints, settings)
-        self.failover_timeout = settings.failover_timeout
+        self._failover_timeout = settings.failover_timeout
+        self._waiters = 0
         self._last_went: OrderedDict[bytes, str] = OrderedDict()
         # When a request could last be served: one without images, and one with.
         self._last_served = dict.fromkeys((False, True), time.monotonic())
@@ -65,7 +69,7 @@ class Router:
         self, find: Callable[[], Found], has_images: bool, deadline: float
     ) -> Found:
         """Waits for replicas, unless they have been missing for --failover-timeout already."""
-        give_up = min(deadline, self._last_served[has_images] + self.failover_timeout)
+        give_up = min(deadline, self._last_served[has_images] + self._failover_timeout)
         while True:
             try:
                 return find()
@@ -75,13 +79,22 @@ class Router:
                     raise
             await asyncio.sleep(TICK_SECONDS)
 
+    async def wait_for_room(self, deadline: float) -> None:
+        """Many waiters each look less often, or the looking would take a core."""
+        self._waiters += 1
+        seconds = random.uniform(*_ROOM_SECONDS) * max(1, self._waiters / _FEW_WAITERS)
+        try:
+            await asyncio.sleep(min(seconds, deadline - time.monotonic()))
+        finally:
+            self._waiters -= 1
+
     def decoder(
         self, conversation: bytes, tokens: int, has_images: bool, admitted: bool
     ) -> Replica:
         decoders = self._fit_decoders(has_images)
         if not admitted:
             self.check_room(has_images)
-            decoders = _with_room(decoders)
+        decoders = _with_room(decoders, admitted)
         by_id = {decoder.id: decoder for decoder in decoders}
         loads = {name: decoder.load for name, decoder in by_id.items()}
         # A cached prefix can save the prompt's tokens at most.
@@ -138,8 +151,8 @@ class Router:
                 replica.judge()
 
 
-def _with_room(replicas: Sequence[Replica]) -> list[Replica]:
-    refusals = [replica.refusal for replica in replicas]
+def _with_room(replicas: Sequence[Replica], admitted: bool = False) -> list[Replica]:
+    refusals = [replica.refusal(admitted) for replica in replicas]
     if all(refusals) and (refusal := refusals[0]):
         raise refusal
     return [replica for replica, refusal in zip(replicas, refusals, strict=True) if not refusal]

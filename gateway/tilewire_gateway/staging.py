@@ -85,7 +85,7 @@ class StagedImages:
                 reached.remove(lost)
         return await self._place(need.image, decoder, admitted=True)
 
-    def prefilled(self, answer: int) -> None:
+    def let_go(self, answer: int) -> None:
         if answer in self._waiting:
             self._waiting.remove(answer)
             if not self._waiting:

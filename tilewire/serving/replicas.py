@@ -63,7 +63,7 @@ class Replica:
         self._expected = expected
         self._stall_seconds = stall_seconds
         self._calls: set[grpc.aio.Call] = set()
-        self._refusal: tuple[float, str] = 0, ""
+        self._refusals = dict.fromkeys((False, True), (0.0, ""))  # to new work, and to admitted
 
     @property
     def id(self) -> str:
@@ -74,10 +74,9 @@ class Replica:
         """Tiles or tokens. Our own share is current, the rest as old as the last report."""
         return self._others_load + self._own_load
 
-    @property
-    def refusal(self) -> RequestError | None:
+    def refusal(self, admitted: bool) -> RequestError | None:
         """If it was full a moment ago. Asking again so soon would only add to its work."""
-        until, message = self._refusal
+        until, message = self._refusals[admitted]
         return RequestError(Reason.OVERLOADED, message) if time.monotonic() < until else None
 
     async def refresh(self) -> None:
@@ -106,7 +105,7 @@ class Replica:
             self._become(State.READY, "")
 
     @contextmanager
-    def calling(self, call: grpc.aio.Call) -> Iterator[None]:
+    def calling(self, call: grpc.aio.Call, admitted: bool = False) -> Iterator[None]:
         """Ends the call with the block. Its failures become RequestErrors, and are remembered."""
         self._calls.add(call)
         try:
@@ -116,7 +115,8 @@ class Replica:
             if isinstance(error, PeerLostError):
                 self._become(State.DOWN, f"does not answer ({_cause(failure)})")
             elif error.reason is Reason.OVERLOADED:
-                self._refusal = time.monotonic() + _FULL_SECONDS, str(error)
+                refusal = time.monotonic() + _FULL_SECONDS, str(error)
+                self._refusals[False] = self._refusals[admitted] = refusal
             elif error.reason is Reason.UNAVAILABLE and self.state is State.READY:
                 # It has begun to drain, most likely. Its next report decides.
                 self.state, self.problem = State.DRAINING, "has just refused a call"

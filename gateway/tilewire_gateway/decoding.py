@@ -84,8 +84,8 @@ class Decoding:
                 if error.reason is Reason.UNAVAILABLE:  # as from a drain, so nobody is suspected
                     metrics.FAILOVERS.labels("decoder").inc(start.admitted)
                     start.admitted = True
-                elif start.admitted:
-                    raise
+                elif start.admitted and not decoder.refusal(admitted=True):
+                    raise  # the encoders are full, and another decoder would not help
         raise RequestError(Reason.UNAVAILABLE, f"it was tried {_TRIES} times; try again later")
 
     @property

@@ -59,12 +59,15 @@ class Entrance:
                     self.held_bytes -= visit.held_bytes
 
     @asynccontextmanager
-    async def batch(self, authorization: str, size: int, has_images: bool) -> AsyncIterator[None]:
+    async def batch(
+        self, authorization: str, size: int, has_images: bool, further_answers: int
+    ) -> AsyncIterator[None]:
         """Around the visits of a batch, whose bytes stay until the last one has ended.
 
         It is refused whole or not at all, since its own requests may be what fills the queues.
         """
         self.keys.tenant_of(authorization)
+        size += min(further_answers * _LEAST_BYTES, self._settings.max_inflight_bytes // 2)
         async with self.calls.open():
             try:
                 self._router.check_room(has_images)
@@ -151,8 +154,9 @@ class Visit:
             self.held_bytes += more
 
     def expect(self, answers: int) -> None:
-        self._answers = answers
-        self.hold(0)
+        if not self.in_batch:  # which has counted them
+            self._answers = answers
+            self.hold(0)
 
     def first_token(self, prompt_tokens: int, cached_tokens: int) -> None:
         self.usage.prompt_tokens, self.usage.cached_tokens = prompt_tokens, cached_tokens

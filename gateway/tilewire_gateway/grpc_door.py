@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from heapq import nlargest
 
 from tilewire.errors import Reason, RequestError
 from tilewire.serving import tracing
@@ -66,9 +67,10 @@ class InferenceService(InferenceServiceServicer):
                 return api.BatchResult(error=failed)
 
         with_images = any(map(has_images, request.requests))
+        further = nlargest(_BATCH_CONCURRENCY, (max(0, r.sampling.n - 1) for r in request.requests))
         async with (
             errors_as_status(context, "gateway"),
-            self._entrance.batch(authorization, request.ByteSize(), with_images),
+            self._entrance.batch(authorization, request.ByteSize(), with_images, sum(further)),
         ):
             if (count := len(request.requests)) > _MAX_BATCH_REQUESTS:
                 raise RequestError(

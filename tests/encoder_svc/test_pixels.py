@@ -13,6 +13,7 @@ import torch
 from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin
 
 from tests.support.chats import CAT, ROCKET, SHARED_DATA, ask, opened, saved
+from tilewire import Error
 from tilewire.client.images import image_message
 from tilewire.errors import RequestError
 from tilewire.images import open_image
@@ -150,6 +151,12 @@ def test_compressed_planes_of_16_bits_are_read():
 def test_a_tiff_that_would_be_misread_is_refused(pages, cause):
     with pytest.raises(RequestError, match=cause):
         planned_size(tiff(*pages))
+
+
+def test_such_a_tiff_is_refused_from_pil_too():
+    data = tiff((COLOURS, {"photometric": "rgb", "planarconfig": "separate"}))
+    with pytest.raises(Error, match="planes of 16 bits"):
+        image_message(opened(data))
 
 
 def test_a_png_may_have_megabytes_of_metadata():

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 
 import aiohttp
 import grpc
@@ -165,6 +166,21 @@ def test_further_answers_count_against_the_gateways_bytes(small):
     with pytest.raises(RequestError, match="--max-inflight-bytes"):
         small.generate(ask("Hi"), n=128)
     first.cancel()
+
+
+def test_a_batchs_further_answers_do_not_crowd_out_its_own_requests(small):
+    small.wait_until_nothing_is_held()
+    time.sleep(0.2)
+    batch = GenerateBatchRequest(requests=[request(ask("Hi"), n=16, max_tokens=1)] * 20)  # 20 MiB
+    results = small.stub.GenerateBatch(batch, timeout=DEADLINE).results
+    assert [result.error.message or len(result.response.choices) for result in results] == [16] * 20
+
+
+def test_a_further_answer_goes_to_another_decoder_if_the_first_is_full(tiny):
+    with serve(tiny, "--encoders=0", "--decoders=2", "--max-queued-requests=1") as service:
+        pieces = service.stream(ask("Hi"), n=3, max_tokens=900)
+        before_any_end = takewhile(lambda piece: not piece.choice.finish_reason, pieces)
+        assert {piece.choice.index for piece in before_any_end} == {0, 1, 2}
 
 
 @pytest.mark.parametrize("chat", [ask("Hi"), ask(ROCKET, "Hi")], ids=["text", "image"])

@@ -172,7 +172,8 @@ def test_a_failure_that_pandas_saved_back_is_still_a_failure():
         ({"images": str(["it's.png", "a.png"])}, ("?", ("it's.png", "a.png"))),
         ({"image": "a.png", "prompt": float("nan")}, ("?", ("a.png",))),
         ({"images": "['a.png' 'b.png']"}, "is not a JSON list"),
-        ({"custom_id": "a", "url": "/v1/chat/completions", "body": {}}, "OpenAI's batch format"),
+        ({"custom_id": "a", "method": "POST", "url": "/v1", "body": {}}, "OpenAI's batch format"),
+        ({"custom_id": "a", "body": "", "image": "['90s] a.png"}, ("?", ("['90s] a.png",))),
     ],
 )
 def test_a_row_from_another_tool_is_read_or_named(tmp_path, row, expected):

@@ -22,6 +22,7 @@ from tilewire_kernels.reference import Kernels
 
 NORM, BIAS = "language_model.model.norm.weight", "mlp1.3.bias"
 TABLE = "language_model.model.embed_tokens.weight"
+CLASS = "vision_model.embeddings.class_embedding"
 
 
 @pytest.fixture
@@ -143,7 +144,7 @@ ONLY_AT_START = {
         lambda folder: (folder / "chat_template.json").symlink_to("../../blobs/0"),
         "chat_template.json is a link that leads nowhere",
     ),
-    "adapter inside": (writing("adapter_model.safetensors", b""), "as --lora too"),
+    "adapter inside": (writing("adapter_config.json", b"{}"), "as --lora too"),
     "no tiles": (in_config(lambda c: c.update(max_dynamic_patch=0)), "max_dynamic_patch is 0"),
     "odd tiles": (in_config(lambda c: c.update(force_image_size=100)), "100 pixels .* of 28"),
     "system list": (in_config(lambda c: c.update(system_message=["a"])), "is no text"),
@@ -196,7 +197,7 @@ def test_check_finds_a_flipped_bit_by_the_hubs_hash(copy):
 
 
 def test_check_finds_a_download_that_was_only_given_its_room(copy):
-    rewrite(copy, lambda tensors: [tensors[name].zero_() for name in (TABLE, BIAS)])
+    rewrite(copy, lambda tensors: [tensors[name].zero_() for name in (TABLE, BIAS, CLASS)])
     result = tilewire("check", copy)
     assert (result.returncode, re.findall(r"(\S+) in .* all zeros", result.stdout)) == (1, [TABLE])
 
@@ -213,7 +214,10 @@ def test_a_folder_of_the_wrong_kind_is_named(copy, tiny, tmp_path):
 
 def test_a_processors_tile_count_is_checked_as_a_configs_is(internvl, tmp_path):
     shutil.copy(internvl.hf / "config.json", tmp_path)
-    (path := tmp_path / "preprocessor_config.json").write_text('{"max_patches": 6.0}')
+    (path := tmp_path / "preprocessor_config.json").write_text(
+        '{"max_patches": 6.0, "min_patches": 0, "size": {"longest_edge": null}}'
+    )
+    (tmp_path / "trainer_state.json").symlink_to("gone")
     assert repr(describe(tmp_path).tiling.max_dynamic_patch) == "6"
     path.write_text('{"max_patches": "6"}')
     with pytest.raises(StartupError, match=r"preprocessor_config\.json: max_patches is '6'"):

@@ -114,17 +114,47 @@ async def test_closing_an_async_client_is_an_error_to_its_readers(service):
     assert caught.value.reason == "CANCELLED"
 
 
-def test_a_client_that_a_fork_inherits_says_so():
+@pytest.mark.anyio
+async def test_closing_an_async_client_ends_its_list_of_prompts(service):
+    def prompts():
+        for number in range(40):
+            taken.append(number)
+            yield "Hi"
+
+    client, taken = tilewire.AsyncClient(service.address), []
+    work = asyncio.create_task(client.generate_all(prompts(), concurrency=2, **GREEDY))
+    while not work.done():
+        await client.close()
+        await asyncio.sleep(0)
+    assert (work.exception().reason, len(taken) < 40) == ("CANCELLED", True)
+
+
+@pytest.mark.anyio
+async def test_two_readers_of_an_async_stream_get_each_piece_once(service):
+    async def read(pieces):
+        return [token async for piece in pieces for token in piece.choice.token_ids]
+
+    client = tilewire.AsyncClient(service.address)
+    async with client, client.stream("Hi", **GREEDY) as pieces:
+        assert sum(map(len, await asyncio.gather(read(pieces), read(pieces)))) == 8
+
+
+def test_a_fork_may_use_a_client_only_if_its_parent_has_not(service):
     code = """
-import os, tilewire
-client = tilewire.Client("unix:absent")
-if os.fork():
+import os, sys, tilewire
+client = tilewire.Client(sys.argv[1])
+for _ in range(2):
+    if not os.fork():
+        try:
+            print(client.model_info(timeout=30).model, flush=True)
+        except tilewire.Error as error:
+            print(error, flush=True)
+        os._exit(0)
     os.wait()
-else:
-    client.generate("Hi")
+    client.model_info()
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60)
-    assert b"Error: this client was made before a fork" in result.stderr
+    said = subprocess.check_output([sys.executable, "-c", code, service.address], timeout=90)
+    assert said.startswith(b"tiny\nthis client was used before a fork")
 
 
 @pytest.mark.parametrize(

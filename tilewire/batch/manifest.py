@@ -148,11 +148,11 @@ def _columns(names: list[str]) -> tuple[list[str], str]:
     known = _known(names)
     if twice := [name for name in known if known.count(name) > 1]:
         raise ValueError(f"{twice[0]!r} comes twice; rename one (images may be image1, image2)")
-    if {"custom_id", "body"} <= {*names}:
-        raise ValueError("it is a request of OpenAI's batch format; write id, image and prompt")
     prompt = "prompt" if "prompt" in names else _OTHER_PROMPT
     if images := [*filter(_IMAGE.fullmatch, names)]:
         return images, prompt
+    if {"custom_id", "method", "body"} <= {*names}:
+        raise ValueError("it is a request of OpenAI's batch format; write id, image and prompt")
     images = [*filter(_OTHER_IMAGE.fullmatch, names)]
     if len(images) > 1:
         raise ValueError(f"{' and '.join(images)} could each be the image; rename one to 'image'")
@@ -198,7 +198,7 @@ def _text(value: object, what: str) -> str:
 
 
 def _images(value: object) -> list[str]:
-    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
+    if isinstance(value, str) and re.match(r"""\s*\[\s*(["\]]|'.*]\s*$)""", value):
         value = _list_in(value.strip())
     images = (
         _text(one, "image").strip() for one in (value if isinstance(value, list) else [value])

@@ -45,23 +45,25 @@ class _Pieces:
     def __init__(self, call: Any, address: str) -> None:
         self._call, self._address = call, address
         self._read: asyncio.Task[Any] | None = None
+        self._turn = asyncio.Lock()
         self._is_left = False
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Piece:
-        if self._is_left:
-            raise stream_left()
-        self._read = self._read or asyncio.create_task(self._call.read())
-        with _call_errors(self._address):
-            response = await asyncio.shield(self._read)
-        self._read = None
+        async with self._turn:
+            if self._is_left:
+                raise stream_left()
+            self._read = self._read or asyncio.create_task(self._call.read())
+            with _call_errors(self._address):
+                response = await asyncio.shield(self._read)
+            self._read = None
         if not isinstance(response, api.GenerateStreamResponse):
             raise StopAsyncIteration
         return read_piece(response)
 
-    def leave(self) -> None:
+    async def aclose(self) -> None:
         self._is_left = True
         self._call.cancel()
         if self._read:
@@ -103,7 +105,7 @@ class AsyncClient:
         try:
             yield pieces
         finally:
-            pieces.leave()
+            await pieces.aclose()
 
     async def generate_all(
         self,
@@ -129,7 +131,7 @@ class AsyncClient:
                         prepared = await self._prepare(one)
                     results[index] = await self._answer(prepared)
                 except Error as error:
-                    if index is None:  # the generator's own
+                    if index is None or error.reason == "CANCELLED":  # no prompt's own
                         raise
                     results[index] = detached(error)
 

@@ -3,7 +3,10 @@
 import queue
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Self, Unpack
+
+import grpc
 
 from tilewire.client.answers import (
     Answer,
@@ -32,8 +35,6 @@ class Client:
         tls: Tls = False,
     ) -> None:
         self._connection = Connection(address, timeout, api_key, tls)
-        self._channel = self._connection.channel()
-        self._stub = InferenceServiceStub(self._channel)
 
     @property
     def address(self) -> str:
@@ -125,6 +126,15 @@ class Client:
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
+
+    @cached_property
+    def _channel(self) -> grpc.Channel:
+        """Made at the first call, so that forks can inherit a client that is still unused."""
+        return self._connection.channel()
+
+    @property
+    def _stub(self) -> InferenceServiceStub:
+        return InferenceServiceStub(self._channel)
 
     def _start(self, request: Request) -> Any:
         arguments = self._connection.call_arguments(request.options.get("timeout"))

@@ -32,7 +32,7 @@ class Connection:
                 f"such as {DEFAULT_ADDRESS}"
             )
         self.address = address
-        self._process = os.getpid()
+        self._process: int | None = None  # that of the first call
         self._timeout = timeout
         self._metadata = _authorization(api_key)
         self._credentials = grpc.ssl_channel_credentials(_roots(tls)) if tls else None
@@ -49,9 +49,10 @@ class Connection:
 
     def call_arguments(self, timeout: float | None) -> dict[str, Any]:
         """The keywords of every call on a stub: its deadline, and any metadata."""
+        self._process = self._process or os.getpid()
         if os.getpid() != self._process:  # the call could hang past its deadline, or crash
             raise invalid(
-                "this client was made before a fork, which gRPC does not survive; make one in "
+                "this client was used before a fork, which gRPC does not survive; make one in "
                 'each process, and start those with multiprocessing\'s "spawn"'
             )
         seconds: object = self._timeout if timeout is None else timeout

@@ -12,7 +12,7 @@ import PIL.ExifTags
 import PIL.Image
 
 from tilewire.client.errors import invalid
-from tilewire.tiffs import with_usual_greys
+from tilewire.tiffs import tiff_problem, with_usual_greys
 from tilewire.v1 import inference_pb2 as api
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | PIL.Image.Image
@@ -79,6 +79,8 @@ def _read(path: Path) -> bytes:
 
 def _as_file(picture: PIL.Image.Image) -> bytes:
     """Keeps depth, transparency and orientation, so the server treats it like the original file."""
+    if problem := tiff_problem(picture):
+        raise invalid(problem, "INVALID_IMAGE")
     file = io.BytesIO()
     try:
         with _DECODING:

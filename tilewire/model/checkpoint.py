@@ -26,10 +26,10 @@ class Checkpoint:
     ) -> None:
         self._description = description
         self.is_dummy = folder is None
-        if folder and not lora and any(folder.glob("adapter_model.*")):
+        if folder and not lora and (folder / "adapter_config.json").exists():
             raise StartupError(
                 f"{folder} holds an adapter beside the model's weights; give the folder as --lora "
-                "too, or remove the adapter's files if it is merged already"
+                "too, or remove adapter_config.json if it is merged already"
             )
         stored = _list_shards(folder) if folder else []
         self.tensors = {self._usual(tensor.name): tensor for tensor in stored}

@@ -7,13 +7,13 @@ from typing import Any
 from tilewire.errors import StartupError
 from tilewire.model.files import read_json, read_optional_json, refuse_broken_links
 
-_COUNTS = {"max_dynamic_patch", "min_dynamic_patch", "max_patches", "min_patches", "longest_edge"}
 _NUMBERS = {
     *("hidden_size", "intermediate_size", "vocab_size", "num_hidden_layers", "num_attention_heads"),
     *("max_position_embeddings", "rms_norm_eps", "layer_norm_eps", "rope_theta", "scale_factor"),
-    *("downsample_ratio", "select_layer"),
+    *("downsample_ratio", "select_layer", "max_dynamic_patch", "min_dynamic_patch"),
+    *("max_patches", "min_patches"),
 }
-_NUMBERS_OR_NULL = {"num_key_value_heads", "head_dim", "force_image_size", "factor"}
+_NUMBERS_OR_NULL = {"num_key_value_heads", "head_dim", "force_image_size", "factor", "longest_edge"}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -42,8 +42,6 @@ def _tidy_numbers(config: dict[str, Any], path: str) -> dict[str, Any]:
     """Configs get edited by hand: 12.0 is 12, and "12" is named rather than computed with."""
     for key, value in config.items():
         is_number = type(value) in (int, float) and math.isfinite(value)
-        if key in _COUNTS and not (is_number and value >= 1 and value == int(value)):
-            raise StartupError(f"{path}{key} is {value!r}; it must be a whole number above 0")
         if isinstance(value, dict):
             _tidy_numbers(value, f"{path}{key}.")
         elif is_number:

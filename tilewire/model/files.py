@@ -8,6 +8,7 @@ from tilewire.errors import StartupError
 
 _LFS_POINTER = b"version https://git-lfs"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_OPTIONAL_FILES = ["*config.json", "chat_template.*", "*token*"]
 
 
 def locate(model: str, *, weights: bool) -> Path:
@@ -45,7 +46,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 def refuse_broken_links(folder: Path) -> None:
     """Or an optional config would count as absent."""
-    for path in (path for pattern in _SMALL_FILES for path in sorted(folder.glob(pattern))):
+    for path in (path for pattern in _OPTIONAL_FILES for path in sorted(folder.glob(pattern))):
         if not path.exists():
             raise StartupError(
                 f"{path} is a link that leads nowhere; copy the model again, with `cp -L`"

@@ -25,7 +25,7 @@ def damaged_tensors(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _is_a_hole(tensor: StoredTensor) -> bool:
-    return len(tensor.shape) > 1 and all(piece.count(0) == len(piece) for piece in tensor.pieces())
+    return len(tensor.shape) == 2 and all(piece.count(0) == len(piece) for piece in tensor.pieces())
 
 
 def hub_hashes(folder: Path) -> dict[Path, str]:

@@ -91,6 +91,13 @@ class InternVlTiling:
     resample: int = int(Image.Resampling.BICUBIC)
     placeholder: str = _PLACEHOLDER
 
+    def __post_init__(self) -> None:
+        if self.max_dynamic_patch < 1 or self.max_dynamic_patch % 1:
+            raise StartupError(
+                f"this model's max_dynamic_patch is {self.max_dynamic_patch} (max_patches in the "
+                "-hf layout); it must be a whole number above 0"
+            )
+
     def plan(self, size: Size, max_dynamic_patch: int) -> TilePlan:
         most = max_dynamic_patch if self.dynamic else 1
         grids = _grids(min(self.min_dynamic_patch, most), most)

@@ -65,7 +65,10 @@ class DecoderService(decoder_pb2_grpc.DecoderServiceServicer):
         async with errors_as_status(context, "decoder"):
             try:
                 start = (await asyncio.wait_for(anext(incoming), _START_SECONDS)).start
-            except (StopAsyncIteration, TimeoutError):
+            except TimeoutError:
+                message = "the gateway was too busy to send the request; try again or add gateways"
+                raise RequestError(Reason.OVERLOADED, message) from None
+            except StopAsyncIteration:
                 message = "the call brought no Start; run the same version of every tier"
                 raise RequestError(Reason.INVALID_REQUEST, message) from None
             async with self._worker.call("Generate"):

@@ -23,7 +23,9 @@ from tilewire_gateway.routing import Router
 
 logger = logging.getLogger(__name__)
 
-_LEAST_BYTES = 64 << 10  # what an answer costs beside its request's size
+_LEAST_BYTES = 64 << 10  # what a request or a further call costs beside the request's size
+_LOGPROB_BYTES = 256  # as a message, as JSON and on its way out
+_LOGPROBS_AT_ONCE = 4096  # so that ordinary answers are never refused midway
 _MAX_RETRY_SECONDS = 60
 
 
@@ -31,7 +33,7 @@ class Entrance:
     def __init__(self, settings: GatewaySettings, router: Router) -> None:
         self.keys = Keys(settings.api_key, settings.api_key_file)
         self.calls = OpenCalls("gateway")
-        self.held_bytes = 0
+        self.held_bytes, self.max_bytes = 0, settings.max_inflight_bytes
         self.first_token_seconds = 0.0  # a running mean
         self._settings = settings
         self._router = router
@@ -60,14 +62,14 @@ class Entrance:
 
     @asynccontextmanager
     async def batch(
-        self, authorization: str, size: int, has_images: bool, further_answers: int
+        self, authorization: str, size: int, has_images: bool, further_calls: int
     ) -> AsyncIterator[None]:
         """Around the visits of a batch, whose bytes stay until the last one has ended.
 
         It is refused whole or not at all, since its own requests may be what fills the queues.
         """
         self.keys.tenant_of(authorization)
-        size += min(further_answers * _LEAST_BYTES, self._settings.max_inflight_bytes // 2)
+        size += min(further_calls * _LEAST_BYTES, self.max_bytes // 2)
         async with self.calls.open():
             try:
                 self._router.check_room(has_images)
@@ -81,7 +83,7 @@ class Entrance:
 
     def take(self, size: int, own: int) -> None:
         """Any one request fits when it is alone."""
-        most = self._settings.max_inflight_bytes
+        most = self.max_bytes
         if self.held_bytes > own and self.held_bytes + size > most:
             error = RequestError(
                 Reason.OVERLOADED,
@@ -138,7 +140,7 @@ class Visit:
         self.tenant = b""
         self.usage = Usage()
         self.held_bytes = 0
-        self._size, self._answers = 0, 1
+        self._size, self._calls, self._logprobs = 0, 1, 0
         self._entrance = entrance
         self._arrived = time.monotonic()
 
@@ -149,14 +151,28 @@ class Visit:
     def hold(self, size: int) -> None:
         """Raises what it counts for to `size`, as when its images turn out larger than its text."""
         self._size = max(self._size, size)
-        if (more := self._size + self._answers * _LEAST_BYTES - self.held_bytes) > 0:
+        counted = self._logprobs - self._logprobs % _LOGPROBS_AT_ONCE
+        total = self._size + self._calls * _LEAST_BYTES + counted * _LOGPROB_BYTES
+        if (more := total - self.held_bytes) > 0:
             self._entrance.take(more, own=self.held_bytes)
             self.held_bytes += more
 
-    def expect(self, answers: int) -> None:
+    def expect(self, further_calls: int) -> None:
         if not self.in_batch:  # which has counted them
-            self._answers = answers
+            self._calls += further_calls
             self.hold(0)
+
+    def keep_logprobs(self, count: int) -> None:
+        """Those of an answer that is not streamed, which can far outgrow its request."""
+        self._logprobs += count
+        most = max(_LOGPROBS_AT_ONCE, self._entrance.max_bytes // 2 // _LOGPROB_BYTES)
+        if self._logprobs > most:
+            raise RequestError(
+                Reason.REQUEST_TOO_LARGE,
+                f"the answer has over {most:,} logprobs, too many to keep; stream it, "
+                "ask for fewer, or raise --max-inflight-bytes",
+            )
+        self.hold(0)
 
     def first_token(self, prompt_tokens: int, cached_tokens: int) -> None:
         self.usage.prompt_tokens, self.usage.cached_tokens = prompt_tokens, cached_tokens

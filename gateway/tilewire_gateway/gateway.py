@@ -28,7 +28,7 @@ from tilewire_gateway.checks import check_request
 from tilewire_gateway.decoding import Decoding
 from tilewire_gateway.entrance import Visit
 from tilewire_gateway.interleaving import interleave
-from tilewire_gateway.media import Media, has_images
+from tilewire_gateway.media import Media, count_images
 from tilewire_gateway.preparing import Prepared, Preparer
 from tilewire_gateway.prompt import PromptBuilder
 from tilewire_gateway.quarantine import Quarantine
@@ -36,6 +36,11 @@ from tilewire_gateway.routing import Router
 from tilewire_gateway.staging import StagedImages
 
 _CLOCK_SLACK_SECONDS = 0.05
+
+
+def further_calls(request: GenerateRequest) -> int:
+    """Each answer and each image is a call to a worker. This counts all but the first of each."""
+    return max(0, request.sampling.n - 1) + max(0, count_images(request) - 1)
 
 
 class Gateway:
@@ -79,6 +84,7 @@ class Gateway:
                 texts[piece.choice.index].append(piece.choice.text)
                 response.choices[piece.choice.index].MergeFrom(piece.choice)  # lists add up
                 response.prompt_token_ids.extend(piece.prompt_token_ids)
+                visit.keep_logprobs(sum(1 + len(each.top) for each in piece.choice.logprobs))
         for choice, text in zip(response.choices, texts, strict=True):
             choice.text = "".join(text)
         response.id = piece.id
@@ -92,7 +98,7 @@ class Gateway:
         self._check_model(request)
         check_request(request)
         unfinished, usage, own_id = request.sampling.n or 1, visit.usage, tracing.request_id.get()
-        visit.expect(unfinished)
+        visit.expect(further_calls(request))
         with self._time_limit() as deadline:
             prepared = await self._prepare(request, visit, deadline)
             prompt = prepared.start.prompt_token_ids
@@ -117,7 +123,7 @@ class Gateway:
 
     async def _prepare(self, request: GenerateRequest, visit: Visit, deadline: float) -> Prepared:
         if not visit.in_batch:
-            self.router.check_room(has_images(request))
+            self.router.check_room(count_images(request) > 0)
         with tracing.stage("load_images"):
             await self._media.load(request, visit.hold, deadline)
         limit = await self.router.patiently(self.router.max_model_len, False, deadline)

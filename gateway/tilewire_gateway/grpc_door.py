@@ -10,8 +10,8 @@ from tilewire.serving.status import Context, errors_as_status, headers_of
 from tilewire.v1 import inference_pb2 as api
 from tilewire.v1.inference_pb2_grpc import InferenceServiceServicer
 from tilewire_gateway.entrance import Entrance
-from tilewire_gateway.gateway import Gateway
-from tilewire_gateway.media import has_images
+from tilewire_gateway.gateway import Gateway, further_calls
+from tilewire_gateway.media import count_images
 
 _MAX_BATCH_REQUESTS, _BATCH_CONCURRENCY = 1024, 64
 
@@ -66,8 +66,8 @@ class InferenceService(InferenceServiceServicer):
                 failed = api.Error(code=code, reason=reason, message=str(error))
                 return api.BatchResult(error=failed)
 
-        with_images = any(map(has_images, request.requests))
-        further = nlargest(_BATCH_CONCURRENCY, (max(0, r.sampling.n - 1) for r in request.requests))
+        with_images = any(map(count_images, request.requests))
+        further = nlargest(_BATCH_CONCURRENCY, map(further_calls, request.requests))
         async with (
             errors_as_status(context, "gateway"),
             self._entrance.batch(authorization, request.ByteSize(), with_images, sum(further)),

@@ -17,7 +17,7 @@ from tilewire_gateway import metrics
 from tilewire_gateway.entrance import Entrance, Visit
 from tilewire_gateway.gateway import Gateway
 from tilewire_gateway.openai_request import ChatRequest, read_chat_request
-from tilewire_gateway.openai_response import Reply, error_body, failure
+from tilewire_gateway.openai_response import Reply, as_json, error_body, failure
 from tilewire_gateway.status import status_of
 
 _UPLOAD_SECONDS = 120
@@ -104,7 +104,9 @@ class _Routes:
     ) -> web.Response:
         answer = await self._gateway.generate(chat.request, visit)
         # With logprobs, this can be megabytes.
-        response = await asyncio.to_thread(lambda: web.json_response(reply.whole(answer)))
+        response = await asyncio.to_thread(
+            lambda: web.json_response(reply.whole(answer), dumps=as_json)
+        )
         await response.prepare(http)
         await self._entrance.deliver(response.write_eof())
         return response
@@ -113,7 +115,7 @@ class _Routes:
         async with aclosing(self._gateway.stream(chat.request, visit)) as pieces:
             async for piece in pieces:
                 if chunk := reply.chunk(piece):
-                    await events.send(json.dumps(chunk))
+                    await events.send(as_json(chunk))
         if chat.include_usage:
             await events.send(json.dumps(reply.usage_chunk(piece)))
 

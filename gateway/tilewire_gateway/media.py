@@ -99,8 +99,8 @@ class Media:
         return remote
 
 
-def has_images(request: GenerateRequest) -> bool:
-    return any(part.HasField("image") for m in request.messages for part in m.parts)
+def count_images(request: GenerateRequest) -> int:
+    return sum(part.HasField("image") for m in request.messages for part in m.parts)
 
 
 def is_data_url(url: str) -> bool:

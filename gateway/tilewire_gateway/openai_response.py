@@ -1,5 +1,6 @@
 """Writes answers and errors in OpenAI's shape, with vLLM's additions."""
 
+import json
 import time
 from typing import Any
 
@@ -74,11 +75,7 @@ class Reply:
             "stop_reason": self._stop_reason(choice),
         }
         if choice.logprobs:
-            positions = [
-                _logprob(position.chosen) | {"top_logprobs": [*map(_logprob, position.top)]}
-                for position in choice.logprobs
-            ]
-            body["logprobs"] = {"content": positions, "refusal": None}
+            body["logprobs"] = {"content": [*choice.logprobs], "refusal": None}
         if self._request.return_token_ids:
             body["token_ids"] = list(choice.token_ids)
         return body
@@ -89,6 +86,15 @@ class Reply:
             asked = choice.stop_token_id in self._request.sampling.stop_token_ids
             return choice.stop_token_id if asked else None
         return choice.stop_string or None
+
+
+def as_json(body: Json) -> str:
+    """Logprobs become dicts one position at a time. That saves memory, and lets threads switch."""
+    return json.dumps(body, default=_position)
+
+
+def _position(position: Any) -> Json:
+    return _logprob(position.chosen) | {"top_logprobs": [*map(_logprob, position.top)]}
 
 
 def _logprob(entry: api.Logprob) -> Json:

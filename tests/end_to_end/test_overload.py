@@ -168,6 +168,27 @@ def test_further_answers_count_against_the_gateways_bytes(small):
     first.cancel()
 
 
+def test_further_images_count_against_the_gateways_bytes(small):
+    small.wait_until_nothing_is_held()
+    time.sleep(0.2)
+    frame = small_chats()[1][0][1]
+    pieces = small.stream(ask(*[frame] * 10), max_dynamic_patch=1, max_tokens=500)
+    next(pieces)
+    held = metric(get(f"{small.url}/metrics"), "tilewire_gateway_inflight_bytes")
+    pieces.cancel()
+    assert (held - 10 * len(frame)) // (64 << 10) == 10
+
+
+def test_more_logprobs_than_the_gateway_may_keep_must_be_streamed(small):
+    small.wait_until_nothing_is_held()
+    time.sleep(0.2)
+    options = {"n": 8, "max_tokens": 300, "logprobs": 20}
+    with pytest.raises(RequestError, match=r"over 24,576 logprobs.* stream it"):
+        small.generate(ask("Hi"), **options)
+    assert sum(len(piece.choice.logprobs) for piece in small.stream(ask("Hi"), **options)) == 2400
+    assert metric(get(f"{small.url}/metrics"), "tilewire_gateway_inflight_bytes") < 1 << 20
+
+
 def test_a_batchs_further_answers_do_not_crowd_out_its_own_requests(small):
     small.wait_until_nothing_is_held()
     time.sleep(0.2)

@@ -16,7 +16,7 @@ from tests.support.chats import CAT, CHATS, QUESTION, ROCKET
 from tests.support.tiny import END
 from tilewire.v1 import inference_pb2 as api
 from tilewire_gateway.openai_request import ChatRequest
-from tilewire_gateway.openai_response import Reply
+from tilewire_gateway.openai_response import Reply, as_json
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_logprobs_equal_those_of_transformers_plain_and_streamed(client, expecte
 def test_an_impossible_token_still_gives_valid_json():
     choice = api.Choice(logprobs=[{"chosen": {"token": b"\xe7", "logprob": float("-inf")}}])
     reply = Reply(ChatRequest(api.GenerateRequest(), False, False), "tiny")
-    body = json.dumps(reply.whole(api.GenerateResponse(choices=[choice])), allow_nan=False)
+    body = as_json(reply.whole(api.GenerateResponse(choices=[choice])))
     assert '"logprob": -9999.0, "bytes": [231]' in body
 
 

@@ -1,9 +1,10 @@
 """Carries a RequestError across a gRPC call, in a plain trailer and as the rich status."""
 
+import asyncio
 import errno
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import grpc
@@ -63,11 +64,20 @@ def headers_of(context: Context) -> dict[str, str]:
     return {name: value for name, value in metadata if isinstance(value, str)}
 
 
+@contextmanager
+def _ending_if_the_caller_left() -> Iterator[None]:
+    """Which a write finds out. After a plain return, gRPC would log a failure to end the call."""
+    try:
+        yield
+    except grpc.aio.InternalError:
+        raise asyncio.CancelledError from None
+
+
 @asynccontextmanager
 async def errors_as_status(context: Context, tier: str) -> AsyncIterator[None]:
     """For the serving side of a call."""
     own_id = tracing.adopt(headers_of(context))
-    with suppress(grpc.aio.InternalError):  # a write that found the caller gone
+    with _ending_if_the_caller_left():
         try:
             yield
         except grpc.aio.InternalError:

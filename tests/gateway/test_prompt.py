@@ -100,7 +100,7 @@ def test_megabytes_of_text_are_refused_without_tokenizing(build):
 )
 def test_a_template_that_misplaces_images_fails_the_request(tiny, tmp_path, template, message):
     folder = shutil.copytree(tiny, tmp_path / "model")
-    (folder / "chat_template.jinja").write_text(template)
+    (folder / "chat_template.jinja").write_text(template + "{{ messages[0].content[0].text }}")
     with pytest.raises(RequestError, match=message) as caught:
         PromptBuilder(folder, describe(folder)).build(messages(ask(CAT)), 16, 2048)
     assert caught.value.reason is Reason.INVALID_REQUEST

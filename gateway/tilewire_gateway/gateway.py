@@ -84,7 +84,8 @@ class Gateway:
                 texts[piece.choice.index].append(piece.choice.text)
                 response.choices[piece.choice.index].MergeFrom(piece.choice)  # lists add up
                 response.prompt_token_ids.extend(piece.prompt_token_ids)
-                visit.keep_logprobs(sum(1 + len(each.top) for each in piece.choice.logprobs))
+                if positions := piece.choice.logprobs:
+                    visit.keep_logprobs(sum(1 + len(each.top) for each in positions))
         for choice, text in zip(response.choices, texts, strict=True):
             choice.text = "".join(text)
         response.id = piece.id

@@ -88,13 +88,12 @@ class Reply:
         return choice.stop_string or None
 
 
-def as_json(body: Json) -> str:
-    """Logprobs become dicts one position at a time. That saves memory, and lets threads switch."""
-    return json.dumps(body, default=_position)
-
-
 def _position(position: Any) -> Json:
     return _logprob(position.chosen) | {"top_logprobs": [*map(_logprob, position.top)]}
+
+
+# Logprobs become dicts one position at a time. That saves memory, and lets threads switch.
+as_json = json.JSONEncoder(default=_position).encode
 
 
 def _logprob(entry: api.Logprob) -> Json:

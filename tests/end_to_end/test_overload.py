@@ -43,6 +43,11 @@ def small(tiny, media):
         yield service
 
 
+def wait_until_it_has_room(service):
+    service.wait_until_nothing_is_held()
+    time.sleep(0.2)  # a gateway remembers a refusal for a moment
+
+
 async def wave(service, number):
     url = f"data:image/jpeg;base64,{base64.b64encode(small_chats()[1][0][1]).decode()}"
     contents = [[{"type": "image_url", "image_url": url}], "Many words. " * 30]
@@ -131,14 +136,12 @@ def test_images_count_against_the_gateways_bytes_before_they_are_fetched_or_read
 
 def test_a_request_larger_than_a_whole_queue_is_still_served(small):
     images = [ROCKET + bytes([number]) for number in range(8)]  # 104 tiles
-    small.wait_until_nothing_is_held()
-    time.sleep(0.2)  # a gateway remembers a refusal for a moment
+    wait_until_it_has_room(small)
     assert len(tokens(small.generate(ask(*images), max_tokens=2))) == 2
 
 
 def test_a_batch_larger_than_the_queues_does_not_crowd_out_its_own_requests(small):
-    small.wait_until_nothing_is_held()
-    time.sleep(0.2)
+    wait_until_it_has_room(small)
     chat = ask(*(ROCKET + bytes([number]) for number in range(3)))  # 39 tiles
     batch = GenerateBatchRequest(requests=[request(chat, max_tokens=2) for _ in range(10)])
     results = small.stub.GenerateBatch(batch, timeout=DEADLINE).results
@@ -159,8 +162,7 @@ def test_thousands_of_calls_at_once_each_get_their_answer(small):
 
 
 def test_further_answers_count_against_the_gateways_bytes(small):
-    small.wait_until_nothing_is_held()
-    time.sleep(0.2)
+    wait_until_it_has_room(small)
     first = small.stream(ask("Hi"), n=128, max_tokens=900)  # 8 of the 12 MiB
     next(first)
     with pytest.raises(RequestError, match="--max-inflight-bytes"):
@@ -169,8 +171,7 @@ def test_further_answers_count_against_the_gateways_bytes(small):
 
 
 def test_further_images_count_against_the_gateways_bytes(small):
-    small.wait_until_nothing_is_held()
-    time.sleep(0.2)
+    wait_until_it_has_room(small)
     frame = small_chats()[1][0][1]
     pieces = small.stream(ask(*[frame] * 10), max_dynamic_patch=1, max_tokens=500)
     next(pieces)
@@ -180,8 +181,7 @@ def test_further_images_count_against_the_gateways_bytes(small):
 
 
 def test_more_logprobs_than_the_gateway_may_keep_must_be_streamed(small):
-    small.wait_until_nothing_is_held()
-    time.sleep(0.2)
+    wait_until_it_has_room(small)
     options = {"n": 8, "max_tokens": 300, "logprobs": 20}
     with pytest.raises(RequestError, match=r"over 24,576 logprobs.* stream it"):
         small.generate(ask("Hi"), **options)
@@ -190,8 +190,7 @@ def test_more_logprobs_than_the_gateway_may_keep_must_be_streamed(small):
 
 
 def test_a_batchs_further_answers_do_not_crowd_out_its_own_requests(small):
-    small.wait_until_nothing_is_held()
-    time.sleep(0.2)
+    wait_until_it_has_room(small)
     batch = GenerateBatchRequest(requests=[request(ask("Hi"), n=16, max_tokens=1)] * 20)  # 20 MiB
     results = small.stub.GenerateBatch(batch, timeout=DEADLINE).results
     assert [result.error.message or len(result.response.choices) for result in results] == [16] * 20

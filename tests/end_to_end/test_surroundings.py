@@ -77,6 +77,12 @@ def grpc_connection(gateway):
     return channel
 
 
+def read_and_search(reader, log, pattern):
+    while select.select([reader], [], [], 0)[0]:
+        log.extend(os.read(reader, 1 << 16))
+    return re.search(pattern, log.decode())
+
+
 def status_of(connection, path):
     connection.request("GET", path)
     with connection.getresponse() as response:
@@ -142,12 +148,8 @@ def test_a_log_that_nobody_reads_loses_lines_but_no_request(service, tiny, make)
             assert (response.status, bool(response.read())) == (400, True)
         asked.append(True)
 
-    def read(pattern):
-        while select.select([reader], [], [], 0)[0]:
-            log.extend(os.read(reader, 1 << 16))
-        return re.search(pattern, log.decode())
-
     (reader, writer), log, asked = make(), bytearray(), []
+    read = partial(read_and_search, reader, log)
     command = [*TILEWIRE, *map(str, gateway_arguments(service, tiny))]
     with subprocess.Popen(command, stderr=writer) as gateway:
         try:
@@ -164,13 +166,10 @@ def test_a_log_that_nobody_reads_loses_lines_but_no_request(service, tiny, make)
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])
-def test_workers_are_restarted_while_the_terminal_is_paused(tiny, log_format):
-    def read(pattern):
-        while select.select([reader], [], [], 0)[0]:
-            log.extend(os.read(reader, 1 << 16))
-        return re.search(pattern, log.decode())
-
+def test_workers_are_restarted_while_the_terminal_is_paused(tiny, log_format, monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
     (reader, writer), log = os.openpty(), bytearray()
+    read = partial(read_and_search, reader, log)
     termios.tcsetwinsize(writer, (24, 80))
     command = [*TILEWIRE, "serve", tiny, *FREE_PORTS, f"--log-format={log_format}"]
     with subprocess.Popen(command, stderr=writer) as server:

@@ -93,7 +93,8 @@ def test_logprobs_equal_those_of_transformers_plain_and_streamed(client, expecte
 def test_an_impossible_token_still_gives_valid_json():
     choice = api.Choice(logprobs=[{"chosen": {"token": b"\xe7", "logprob": float("-inf")}}])
     reply = Reply(ChatRequest(api.GenerateRequest(), False, False), "tiny")
-    body = as_json(reply.whole(api.GenerateResponse(choices=[choice])))
+    sent = as_json(reply.whole(api.GenerateResponse(choices=[choice])))
+    body = json.dumps(json.loads(sent), allow_nan=False)
     assert '"logprob": -9999.0, "bytes": [231]' in body
 
 

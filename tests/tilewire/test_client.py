@@ -174,6 +174,7 @@ def test_what_is_no_list_of_prompts_is_named(service, prompts, arguments, messag
 def test_numpys_numbers_serve_as_numbers(service):
     with tilewire.Client(service.address, timeout=np.int64(60)) as client:
         (answer,) = client.generate_all(["Hi"], concurrency=np.int64(2), **GREEDY)
+        assert client.model_info(timeout=10**400).model == "tiny"
     assert answer.usage.completion_tokens == 8
 
 

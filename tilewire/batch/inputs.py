@@ -41,6 +41,8 @@ def _located(folder: Path, image: str) -> Path:
     """As written if that exists. Windows has other slashes, and macOS spells accents apart."""
     slashed = image.replace("\\", "/")
     spellings = image, slashed, normalize("NFC", slashed), normalize("NFD", slashed)
+    if len({*spellings}) == 1:  # nothing to ask the file system
+        return folder / image
     return folder / next((each for each in spellings if os.path.lexists(folder / each)), slashed)
 
 

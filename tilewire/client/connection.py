@@ -55,10 +55,10 @@ class Connection:
                 "this client was used before a fork, which gRPC does not survive; make one in "
                 'each process, and start those with multiprocessing\'s "spawn"'
             )
-        seconds: object = self._timeout if timeout is None else timeout
-        if not (isinstance(seconds, Real) and float(seconds) > 0):
+        seconds = self._timeout if timeout is None else timeout
+        if not (isinstance(seconds, float | Real) and seconds > 0):
             raise invalid(f"timeout is {quoted(seconds)}; it must be a number of seconds above 0")
-        return {"timeout": min(float(seconds), _MAX_TIMEOUT), "metadata": self._metadata}
+        return {"timeout": float(min(seconds, _MAX_TIMEOUT)), "metadata": self._metadata}
 
 
 def _authorization(key: str | None) -> tuple[tuple[str, str], ...]:

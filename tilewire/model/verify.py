@@ -9,7 +9,6 @@ from tqdm import tqdm
 
 from tilewire.floats import EXPONENTS, count_non_finite
 from tilewire.model.checkpoint import Checkpoint
-from tilewire.model.stored import StoredTensor
 
 
 def damaged_tensors(checkpoint: Checkpoint) -> Iterator[str]:
@@ -18,14 +17,14 @@ def damaged_tensors(checkpoint: Checkpoint) -> Iterator[str]:
     ]
     tensors = [t for t in (*checkpoint.tensors.values(), *factors) if t.dtype in EXPONENTS]
     for tensor in tqdm(tensors, "values", unit=" tensors", leave=False, disable=None):
-        if count := sum(count_non_finite(piece, tensor.dtype) for piece in tensor.pieces()):
+        count, is_hole = 0, len(tensor.shape) == 2
+        for piece in tensor.pieces():
+            count += count_non_finite(piece, tensor.dtype)
+            is_hole = is_hole and piece.count(0) == len(piece)
+        if count:
             yield f"{tensor} has {count:,} non-finite values; download or save it again"
-        elif _is_a_hole(tensor) and tensor not in factors:
+        elif is_hole and tensor not in factors:
             yield f"{tensor} is all zeros, as in an unfinished download; download or save it again"
-
-
-def _is_a_hole(tensor: StoredTensor) -> bool:
-    return len(tensor.shape) == 2 and all(piece.count(0) == len(piece) for piece in tensor.pieces())
 
 
 def hub_hashes(folder: Path) -> dict[Path, str]:

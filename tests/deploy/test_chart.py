@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tomllib
+from unittest import mock
 
 import pytest
 import yaml
@@ -145,7 +146,8 @@ def test_values_reach_the_command_line_as_they_were_typed():
     values = {"servedModelName": name, "gateway": {"flags": flags}}
     values["model"] = NAMED["model"] | {"revision": "1234567"}
     words = [w.replace("$$", "$") for w in containers(rendered(values))["gateway"]["args"]]
-    parsed = main.commands[words[0]].make_context("gateway", words[1:]).params
+    with mock.patch.dict(os.environ):  # --log-format sets variables
+        parsed = main.commands[words[0]].make_context("gateway", words[1:]).params
     assert [parsed[key.replace("-", "_")] for key in flags] == [
         *[*flags.values()][:-1],
         ("a.example", "b.example"),

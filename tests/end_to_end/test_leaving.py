@@ -2,6 +2,10 @@
 
 import asyncio
 import fcntl
+import signal
+import sys
+import threading
+from traceback import extract_stack
 
 import pytest
 
@@ -68,6 +72,32 @@ def test_leaving_a_stream(patient, wait_until_cancelled):
         wait_until_cancelled()
         with pytest.raises(tilewire.Error, match="read it inside its `with` block"):
             next(pieces)
+
+
+def test_a_stream_does_not_seem_whole_after_ctrl_c(patient, gate, wait_until_cancelled):
+    def interrupt():
+        wait_until(gate.read_bytes, "a tile in the tower")
+        main = threading.main_thread().ident
+        wait_until(lambda: "grpc" in str(extract_stack(sys._current_frames()[main])), "a read")
+        signal.pthread_kill(main, signal.SIGINT)
+
+    with gate.open("w") as closed, tilewire.Client(patient.address) as client:
+        fcntl.flock(closed, fcntl.LOCK_EX)
+        with client.stream("Hi", [CAT], cache_salt="Ctrl-C") as pieces:
+            threading.Thread(target=interrupt).start()
+            with pytest.raises(KeyboardInterrupt):
+                next(pieces)
+            wait_until_cancelled()
+            with pytest.raises(tilewire.Error, match="interrupted; ask again"):
+                list(pieces)
+
+
+def test_a_stream_that_failed_fails_each_read(patient):
+    with tilewire.Client(patient.address) as client, client.stream("Hi", [b"no image"]) as pieces:
+        for _ in range(2):
+            with pytest.raises(tilewire.Error) as caught:
+                list(pieces)
+            assert caught.value.reason == "INVALID_IMAGE"
 
 
 @pytest.mark.anyio

@@ -1,6 +1,7 @@
 """The client whose calls block."""
 
 import queue
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -17,10 +18,38 @@ from tilewire.client.answers import (
     read_piece,
 )
 from tilewire.client.connection import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Connection, Tls
-from tilewire.client.errors import Error, client_errors, detached, stream_left
+from tilewire.client.errors import Error, client_errors, detached, stream_interrupted, stream_left
 from tilewire.client.requests import Images, Options, Prompt, Request, request_message, requests_of
 from tilewire.v1 import inference_pb2 as api
 from tilewire.v1.inference_pb2_grpc import InferenceServiceStub
+
+
+class _Pieces:
+    """Not a generator, which a read that fails would end as if the answer were whole."""
+
+    def __init__(self, call: Any, address: str) -> None:
+        self._call, self._address = call, address
+        self._turn = threading.Lock()
+        self._cancelled: Error | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece:
+        with self._turn, client_errors(self._address):
+            if self._cancelled:
+                raise detached(self._cancelled)
+            try:
+                return read_piece(next(self._call))
+            except (StopIteration, grpc.RpcError):
+                raise  # as each further read will
+            except BaseException:  # such as Ctrl-C, after which gRPC would skip a piece
+                self.cancel(stream_interrupted())
+                raise
+
+    def cancel(self, why: Error) -> None:
+        self._cancelled = why
+        self._call.cancel()
 
 
 class Client:
@@ -58,21 +87,11 @@ class Client:
             api.GenerateStreamRequest(request=request),
             **self._connection.call_arguments(options.get("timeout")),
         )
-
-        def pieces() -> Iterator[Piece]:
-            with client_errors(self.address):
-                while not left:
-                    if (response := next(call, None)) is None:
-                        return
-                    yield read_piece(response)
-            raise stream_left()
-
-        left = False
+        pieces = _Pieces(call, self.address)
         try:
-            yield pieces()
+            yield pieces
         finally:
-            left = True
-            call.cancel()
+            pieces.cancel(stream_left())
 
     def generate_all(
         self,

@@ -36,6 +36,11 @@ def stream_left() -> Error:
     return Error(StatusCode.CANCELLED, "CANCELLED", message)
 
 
+def stream_interrupted() -> Error:
+    message = "the stream was cancelled when a read of it was interrupted; ask again"
+    return Error(StatusCode.CANCELLED, "CANCELLED", message)
+
+
 def cancelled() -> Error:
     message = "the call was cancelled, as its client or its stream was closed; close it later"
     return Error(StatusCode.CANCELLED, "CANCELLED", message)

@@ -20,6 +20,8 @@ from tilewire.batch.folder import read_folder
 from tilewire.batch.inputs import Input, Notes
 from tilewire.batch.lines import read_line
 from tilewire.batch.manifest import read_manifest
+from tilewire.client import Error
+from tilewire.client.images import image_message
 
 DOT = saved(Image.new("RGB", (8, 8), "red"))
 
@@ -198,3 +200,25 @@ def test_a_spreadsheets_manifest_is_read_and_a_bad_row_fails_alone(tmp_path):
     path.write_bytes("\ufeff Image ;PROMPT\r\na.png;Why, then?\r\n;\r\nb;c;d\r\ne.png\r\n".encode())
     rows = [(one.id, one.prompt, bool(one.problem)) for one in read_manifest(path, "?", Notes())]
     assert rows == [("a.png", "Why, then?", False), ("line 4", "", True), ("e.png", "?", False)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Images,,\n,,\nid,image,prompt\n1,a.png,Why?\n", ("1", "Why?", ("a.png",))),
+        ("Files\nid;image\n1;a.png\n", ("1", "?", ("a.png",))),
+        ("image\nimage1\n", ("image1", "?", ("image1",))),
+    ],
+)
+def test_a_title_that_names_a_column_is_not_the_header(tmp_path, text, expected):
+    (path := tmp_path / "rows.csv").write_text(text)
+    (one,) = read_manifest(path, "?", Notes())
+    assert (one.id, one.prompt, one.images) == expected
+
+
+@pytest.mark.parametrize("path", [r"C:\Photos\a.png", "C:/Photos/a.png", r"\\nas\photos\a.png"])
+def test_a_path_from_windows_is_named_as_such(tmp_path, path):
+    (source,) = Input("a", images=(path,)).sources(tmp_path)
+    with pytest.raises(Error, match="it is a Windows path") as caught:
+        image_message(source)
+    assert str(tmp_path) not in caught.value.message

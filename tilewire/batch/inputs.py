@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unicodedata import normalize
 
-from tilewire.client.images import is_url
+from tilewire.client.images import is_on_windows, is_url
 
 _KINDS_NOTED = 12
 
@@ -41,9 +41,10 @@ def _located(folder: Path, image: str) -> Path:
     """As written if that exists. Windows has other slashes, and macOS spells accents apart."""
     slashed = image.replace("\\", "/")
     spellings = image, slashed, normalize("NFC", slashed), normalize("NFD", slashed)
+    plain = Path(slashed) if is_on_windows(image) else folder / slashed
     if len({*spellings}) == 1:  # nothing to ask the file system
-        return folder / image
-    return folder / next((each for each in spellings if os.path.lexists(folder / each)), slashed)
+        return plain
+    return next(filter(os.path.lexists, (folder / each for each in spellings)), plain)
 
 
 def short_digest(text: str) -> str:

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -75,8 +75,10 @@ def _jsonl(file: TextIO, _notes: Notes) -> Rows:
 
 def _csv(file: TextIO, notes: Notes) -> Rows:
     csv.field_size_limit(_MAX_CELL)
-    start, delimiter, header = _header(file, notes)
-    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+    top = [*islice(file, _LINES_BEFORE_HEADER)]
+    start, delimiter, header = _header(top, notes)
+    lines = chain(top[start:], file)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = start + rows.line_num + 1
         try:
@@ -107,26 +109,35 @@ def _csv(file: TextIO, notes: Notes) -> Rows:
             yield line, [*zip(header, cells + [""] * len(header), strict=False)]
 
 
-def _header(file: TextIO, notes: Notes) -> tuple[int, str, list[str]]:
-    """Its line, the delimiter that makes the most known columns of it, and its names."""
-    for line, text in enumerate(islice(file, _LINES_BEFORE_HEADER), 1):
-        splits = {
-            delimiter: [
-                *map(_name, next(csv.reader([text], delimiter=delimiter, skipinitialspace=True)))
-            ]
-            for delimiter in _DELIMITERS
-        }
-        delimiter = max(splits, key=lambda each: len(_known(splits[each])))
-        header = splits[delimiter]
-        if _known(header):
+def _header(top: list[str], notes: Notes) -> tuple[int, str, list[str]]:
+    """Its line, its delimiter and its names."""
+    filled = {line: text for line, text in enumerate(top, 1) if text.strip(_DELIMITERS + " \r\n")}
+    for (line, text), below in zip(filled.items(), [*filled.values(), ""][1:], strict=True):
+        delimiter, header = _as_header(text)
+        if _known(header) and not _is_title(header, below):
             try:
                 _columns(header)
             except ValueError as error:
                 raise StartupError(f"the header on line {line}: {error}") from error
             return line, delimiter, header
-        if text.strip(_DELIMITERS + " \r\n"):
-            notes.add("lines above the header skipped", quoted(text.strip()))
+        notes.add("lines above the header skipped", quoted(text.strip()))
     raise StartupError("it has no header; begin it with a row of column names: id,image,prompt")
+
+
+def _as_header(text: str) -> tuple[str, list[str]]:
+    """The delimiter that makes the most known columns of a line, and their names."""
+    splits = {
+        delimiter: [
+            *map(_name, next(csv.reader([text], delimiter=delimiter, skipinitialspace=True)))
+        ]
+        for delimiter in _DELIMITERS
+    }
+    return max(splits.items(), key=lambda split: len(_known(split[1])))
+
+
+def _is_title(names: list[str], below: str) -> bool:
+    """A sheet may be headed "Images", which is also a column's name."""
+    return len([*filter(None, names)]) == 1 and len(_known(_as_header(below)[1])) > 1
 
 
 def _name(text: str) -> str:

@@ -6,7 +6,7 @@ import re
 import stat
 import threading
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import PIL.ExifTags
 import PIL.Image
@@ -36,6 +36,11 @@ class Image:
 
 def is_url(text: str) -> bool:
     return bool(_URL.match(text))
+
+
+def is_on_windows(path: str | Path) -> bool:
+    """Whether it names a drive or share that this machine cannot have."""
+    return PureWindowsPath(str(path)).is_absolute() and os.name != "nt"
 
 
 def image_message(image: Image | Source) -> api.Image:
@@ -68,8 +73,10 @@ def _read(path: Path) -> bytes:
             return path.read_bytes()
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
+        remedy = "it is a Windows path, so give this machine's" if is_on_windows(path) else ""
         raise invalid(
-            f"cannot read {str(path)[:500]!r} ({cause}); check the path", "UNREADABLE_FILE"
+            f"cannot read {str(path)[:500]!r} ({cause}); {remedy or 'check the path'}",
+            "UNREADABLE_FILE",
         ) from error
     raise invalid(
         f"{str(path)!r} has {status.st_size:,} bytes, too many for a request; save it smaller",

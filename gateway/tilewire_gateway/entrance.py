@@ -45,14 +45,14 @@ class Entrance:
 
     @asynccontextmanager
     async def visit(
-        self, authorization: str, size: int, in_batch: bool = False
+        self, authorization: str, size: int, batch: "Visit | None" = None
     ) -> AsyncIterator["Visit"]:
         """For one generation of `size` bytes. It refuses before those are read or parsed."""
-        visit = Visit(self, in_batch)
+        visit = Visit(self, batch)
         with tracing.span("request"), self._accounting(visit):
             visit.tenant = self.keys.tenant_of(authorization)
-            async with self.calls.open(new_work=not in_batch):
-                if not in_batch:
+            async with self.calls.open(new_work=not batch):
+                if not batch:
                     self._router.check_room(has_images=False)
                 try:
                     visit.hold(size)
@@ -63,8 +63,8 @@ class Entrance:
     @asynccontextmanager
     async def batch(
         self, authorization: str, size: int, has_images: bool, further_calls: int
-    ) -> AsyncIterator[None]:
-        """Around the visits of a batch, whose bytes stay until the last one has ended.
+    ) -> AsyncIterator["Visit"]:
+        """Around the visits of a batch, whose bytes and answers stay until the last one has ended.
 
         It is refused whole or not at all, since its own requests may be what fills the queues.
         """
@@ -75,11 +75,12 @@ class Entrance:
                 self._router.check_room(has_images)
             except RequestError as error:
                 raise self._with_hint(error) from None
-            self.take(size, own=0)
+            whole = Visit(self, None)
             try:
-                yield
+                whole.hold(size)
+                yield whole
             finally:
-                self.held_bytes -= size
+                self.held_bytes -= whole.held_bytes
 
     def take(self, size: int, own: int) -> None:
         """Any one request fits when it is alone."""
@@ -133,15 +134,15 @@ class Entrance:
 
 
 class Visit:
-    """One request's stay."""
+    """One request's stay, or a whole batch's."""
 
-    def __init__(self, entrance: Entrance, in_batch: bool) -> None:
-        self.in_batch = in_batch
+    def __init__(self, entrance: Entrance, batch: "Visit | None") -> None:
+        self.in_batch = batch is not None
         self.tenant = b""
         self.usage = Usage()
         self.held_bytes = 0
         self._size, self._calls, self._logprobs = 0, 1, 0
-        self._entrance = entrance
+        self._entrance, self._batch, self._own_logprobs = entrance, batch, 0
         self._arrived = time.monotonic()
 
     @property
@@ -164,15 +165,19 @@ class Visit:
 
     def keep_logprobs(self, count: int) -> None:
         """Those of an answer that is not streamed, which can far outgrow its request."""
-        self._logprobs += count
+        keeper = self._batch or self
+        keeper._logprobs += count
+        self._own_logprobs += count
         most = max(_LOGPROBS_AT_ONCE, self._entrance.max_bytes // 2 // _LOGPROB_BYTES)
-        if self._logprobs > most:
+        if keeper._logprobs > most:
+            keeper._logprobs -= self._own_logprobs  # at once, so that the rest of a batch goes on
+            what, remedy = ("batch", "split") if self.in_batch else ("answer", "stream")
             raise RequestError(
                 Reason.REQUEST_TOO_LARGE,
-                f"the answer has over {most:,} logprobs, too many to keep; stream it, "
+                f"the {what} has over {most:,} logprobs, too many to keep; {remedy} it, "
                 "ask for fewer, or raise --max-inflight-bytes",
             )
-        self.hold(0)
+        keeper.hold(0)
 
     def first_token(self, prompt_tokens: int, cached_tokens: int) -> None:
         self.usage.prompt_tokens, self.usage.cached_tokens = prompt_tokens, cached_tokens

@@ -57,7 +57,7 @@ class InferenceService(InferenceServiceServicer):
         async def outcome(index: int, one: api.GenerateRequest) -> api.BatchResult:
             tracing.request_id.set(f"{tracing.request_id.get()}-{index}")
             try:
-                async with turns, self._entrance.visit(authorization, 0, in_batch=True) as visit:
+                async with turns, self._entrance.visit(authorization, 0, batch) as visit:
                     own = api.GenerateRequest()  # fetched images must not stay with the whole batch
                     own.CopyFrom(one)
                     return api.BatchResult(response=await self._gateway.generate(own, visit))
@@ -68,9 +68,10 @@ class InferenceService(InferenceServiceServicer):
 
         with_images = any(map(count_images, request.requests))
         further = nlargest(_BATCH_CONCURRENCY, map(further_calls, request.requests))
+        size = request.ByteSize()
         async with (
             errors_as_status(context, "gateway"),
-            self._entrance.batch(authorization, request.ByteSize(), with_images, sum(further)),
+            self._entrance.batch(authorization, size, with_images, sum(further)) as batch,
         ):
             if (count := len(request.requests)) > _MAX_BATCH_REQUESTS:
                 raise RequestError(

@@ -17,7 +17,7 @@ from grpc_status import rpc_status
 
 import tilewire
 from tests.support.chats import ROCKET, ask
-from tests.support.fleet import get, metric
+from tests.support.fleet import get, metric, wait_for_replicas
 from tests.support.load import small_chats
 from tests.support.processes import DEADLINE, describe, request, serve, tokens, wait_until
 from tilewire.errors import RequestError
@@ -189,6 +189,15 @@ def test_more_logprobs_than_the_gateway_may_keep_must_be_streamed(small):
     assert metric(get(f"{small.url}/metrics"), "tilewire_gateway_inflight_bytes") < 1 << 20
 
 
+def test_a_batch_keeps_as_many_answers_as_their_logprobs_allow(small):
+    wait_until_it_has_room(small)
+    one = request(ask("Hi"), max_tokens=100, logprobs=20)  # 2,100 of the 24,576
+    results = small.stub.GenerateBatch(GenerateBatchRequest(requests=[one] * 20), DEADLINE).results
+    found = Counter(each.error.message[:54] or len(tokens(each.response)) for each in results)
+    assert found == {100: 11, "the batch has over 24,576 logprobs, too many to keep; ": 9}
+    assert metric(get(f"{small.url}/metrics"), "tilewire_gateway_inflight_bytes") == 0
+
+
 def test_a_batchs_further_answers_do_not_crowd_out_its_own_requests(small):
     wait_until_it_has_room(small)
     batch = GenerateBatchRequest(requests=[request(ask("Hi"), n=16, max_tokens=1)] * 20)  # 20 MiB
@@ -198,6 +207,7 @@ def test_a_batchs_further_answers_do_not_crowd_out_its_own_requests(small):
 
 def test_a_further_answer_goes_to_another_decoder_if_the_first_is_full(tiny):
     with serve(tiny, "--encoders=0", "--decoders=2", "--max-queued-requests=1") as service:
+        wait_for_replicas(service.url, 0, 2)
         pieces = service.stream(ask("Hi"), n=3, max_tokens=900)
         before_any_end = takewhile(lambda piece: not piece.choice.finish_reason, pieces)
         assert {piece.choice.index for piece in before_any_end} == {0, 1, 2}

@@ -1,7 +1,8 @@
 """Serves the `generate` of transformers, or of optimum-intel (OpenVINO), as chat completions.
 
 Requests that arrive together run as one padded batch, to their full length, with the first one's
-sampling. It imports nothing of Tilewire, so that a peer's own Python can run it.
+sampling. One that asks for log probabilities runs alone, greedily and unstreamed, for accuracy.py.
+It imports nothing of Tilewire, so that a peer's own Python can run it.
 """
 
 import argparse
@@ -49,6 +50,8 @@ class Server:
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         job, response = Job(await request.json()), web.StreamResponse()
+        if job.body.get("logprobs"):
+            return web.json_response({"choices": [{"logprobs": {"content": self._logprobs(job)}}]})
         self._waiting.put_nowait(job)
         await response.prepare(request)
         for count in range(1, job.body["max_tokens"] + 1):
@@ -82,9 +85,7 @@ class Server:
                     job.tokens.put_nowait(error)
 
     def _generate(self, jobs: list[Job], loop: asyncio.AbstractEventLoop) -> None:
-        texts, images = zip(*map(self._read, jobs), strict=True)
-        shown = list(images) if any(images) else None
-        inputs = self._processor(text=list(texts), images=shown, padding=True, return_tensors="pt")
+        inputs = self._inputs(jobs)
         for job, mask in zip(jobs, inputs["attention_mask"], strict=True):
             job.prompt_tokens = int(mask.sum())
 
@@ -93,12 +94,37 @@ class Server:
                 job.tokens.put_nowait(token)
 
         self._model.generate(
-            **inputs.to(self._dtype),
+            **inputs,
             max_new_tokens=max(job.body["max_tokens"] for job in jobs),
             **_sampling(jobs[0].body),
             eos_token_id=None,
             streamer=Streamer(lambda tokens: loop.call_soon_threadsafe(deliver, tokens)),
         )
+
+    def _logprobs(self, job: Job) -> list[dict[str, Any]]:
+        def entry(token: int, row: torch.Tensor) -> dict[str, Any]:
+            spelling = self._processor.tokenizer.convert_ids_to_tokens(token)  # its text may repeat
+            return {"bytes": list(spelling.encode()), "logprob": float(row[token])}
+
+        steps = self._model.generate(
+            **self._inputs([job]),
+            max_new_tokens=job.body["max_tokens"],
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        rows = torch.cat(steps.logits).float().log_softmax(-1)
+        likeliest = rows.topk(job.body["top_logprobs"]).indices.tolist()
+        return [
+            entry(int(row.argmax()), row) | {"top_logprobs": [entry(token, row) for token in top]}
+            for row, top in zip(rows, likeliest, strict=True)
+        ]
+
+    def _inputs(self, jobs: list[Job]) -> Any:
+        texts, images = zip(*map(self._read, jobs), strict=True)
+        shown = list(images) if any(images) else None
+        inputs = self._processor(text=list(texts), images=shown, padding=True, return_tensors="pt")
+        return inputs.to(self._dtype)
 
     def _read(self, job: Job) -> tuple[str, list[Image.Image]]:
         parts = job.body["messages"][0]["content"]

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from PIL import Image
@@ -26,7 +27,7 @@ def write_images(folder: Path, count: int) -> None:
 def peak_mib(command: list[str]) -> float:
     """Reads VmHWM, since a child's ru_maxrss starts from its parent's, and this one has torch."""
     peak, deadline = 0, time.monotonic() + DEADLINE
-    with subprocess.Popen(command) as process, stopping(process.kill):
+    with stopping(lambda: subprocess.Popen(command), subprocess.Popen.kill) as process:
         while process.poll() is None:
             if time.monotonic() > deadline:
                 process.kill()
@@ -42,7 +43,8 @@ def peak_mib(command: list[str]) -> float:
 def main() -> None:
     with scratch_folder() as scratch:
         model = InternVl(scratch, heads=(14, 2))
-        with serve(model.original) as service, stopping(service.process.popen.terminate):
+        start = partial(serve, model.original)
+        with stopping(start, lambda service: service.process.popen.terminate()) as service:
             for count in [*map(int, sys.argv[1:])] or SIZES:
                 folder = scratch / f"images-{count}"
                 write_images(folder, count)

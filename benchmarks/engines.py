@@ -147,11 +147,16 @@ def started(name: str, how: str, logs: Path, **variables: str) -> Iterator[Engin
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     log_path = logs / f"{name.replace('/', '-')}.log"
-    with log_path.open("w") as log:
-        command = shlex.split(how.replace("{port}", str(port)))
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
-    engine = Engine(name, f"http://127.0.0.1:{port}", process)
-    with process, stopping(engine.stop):
+    command = shlex.split(how.replace("{port}", str(port)))
+
+    @contextmanager
+    def start() -> Iterator[Engine]:
+        with log_path.open("w") as log:
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
+        with process:
+            yield Engine(name, f"http://127.0.0.1:{port}", process)
+
+    with stopping(start, Engine.stop) as engine:
         try:
             engine.wait_for_an_answer(any(Path(word).name == "tilewire" for word in command))
         except BenchError as error:

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -42,11 +43,11 @@ def embedding_stream(rounds: int, scratch: Path) -> Iterator[Limited]:
     folder = write_config(scratch / "78b", "InternVL3-78B", vision=small)
     flags = "--grpc-port=0", "--load-format=dummy", "--dtype=bfloat16", "--device=cpu"
     command = [sys.executable, "-m", "benchmarks.bare_stream"]
+    start_bare = partial(subprocess.Popen, command, stdout=subprocess.PIPE, text=True)
+    start_encoder = partial(started, "encoder", folder, *flags)
     with (
-        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as bare,
-        stopping(bare.kill),
-        started("encoder", folder, *flags) as encoder,
-        stopping(encoder.popen.terminate),
+        stopping(start_bare, subprocess.Popen.kill) as bare,
+        stopping(start_encoder, lambda process: process.popen.terminate()) as encoder,
     ):
         addresses = encoder.logged(r"ready on (\S+)")[1], bare.stdout.readline().strip()
         ours, limits = asyncio.run(_rates(rounds, folder, *addresses))

@@ -80,6 +80,33 @@ def test_sigterm_ends_a_benchmark_and_its_engine_even_if_it_lands_in_a_finalizer
         assert_all_end(engine)
 
 
+TERMINATED_IN_THE_START = """
+import pathlib, signal, subprocess, sys
+from benchmarks.engines import started
+
+class Popen(subprocess.Popen):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        print("forked", file=sys.stderr)
+        input()
+        signal.raise_signal(signal.SIGTERM)
+
+subprocess.Popen = Popen
+with started("slow", "sleep 600", pathlib.Path(sys.argv[1])):
+    pass
+"""
+
+
+def test_sigterm_ends_an_engine_that_has_only_just_been_forked(tmp_path):
+    program = [sys.executable, "-c", TERMINATED_IN_THE_START]
+    with started(tmp_path, program=program, stdin=PIPE) as benchmark:
+        benchmark.logged("forked")
+        (engine,) = benchmark.descendants()
+        benchmark.popen.communicate(b"\n", DEADLINE)
+        assert benchmark.popen.returncode == -signal.SIGTERM
+        assert_all_end([engine])
+
+
 def test_nothing_is_timed_before_a_late_encoder_is_ready(tiny, tmp_path):
     late = 'import sys, time; time.sleep(10 * ("encoder" in sys.orig_argv))'
     (tmp_path / "sitecustomize.py").write_text(late)
